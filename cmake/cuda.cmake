@@ -1,0 +1,40 @@
+# Enables CUDA where there is an nvcc, and sets KVCANARY_WITH_CUDA. CUDACXX and CUDAARCHS select
+# the compiler and the architectures.
+set(KVCANARY_WITH_CUDA OFF)
+if(NOT KVCANARY_CUDA)
+  message(STATUS "kvcanary: KVCANARY_CUDA is off, so this build is CPU-only")
+  return()
+endif()
+
+# A compiler that is present but broken fails the build: falling back would hide it.
+if(NOT CMAKE_CUDA_COMPILER AND NOT DEFINED ENV{CUDACXX})
+  find_program(nvcc nvcc HINTS ENV CUDA_HOME ENV CUDA_PATH PATH_SUFFIXES bin PATHS /usr/local/cuda)
+  if(NOT nvcc)
+    message(WARNING "kvcanary: no nvcc was found, so this build is CPU-only. Set CUDACXX to change that.")
+    return()
+  endif()
+  set(CMAKE_CUDA_COMPILER ${nvcc})
+endif()
+
+if(DEFINED ENV{CUDAARCHS})
+  set(CMAKE_CUDA_ARCHITECTURES $ENV{CUDAARCHS})
+endif()
+set(chosen_architectures ${CMAKE_CUDA_ARCHITECTURES})
+set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+enable_language(CUDA)
+if(NOT chosen_architectures)
+  if(CMAKE_CUDA_COMPILER_VERSION VERSION_GREATER_EQUAL 12.8)
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90-real 100-real 120)
+  else()
+    set(CMAKE_CUDA_ARCHITECTURES 80-real 89-real 90)
+  endif()
+  # enable_language caches nvcc's own default, which a second configure would take for a choice.
+  set(CMAKE_CUDA_ARCHITECTURES ${CMAKE_CUDA_ARCHITECTURES} CACHE STRING "CUDA architectures" FORCE)
+endif()
+
+set(CMAKE_CUDA_STANDARD 20)
+set(CMAKE_CUDA_STANDARD_REQUIRED ON)
+set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+add_compile_options("$<$<COMPILE_LANGUAGE:CUDA>:--expt-relaxed-constexpr;-Xfatbin=-compress-all>")
+set(KVCANARY_WITH_CUDA ON)
+message(STATUS "kvcanary: CUDA ${CMAKE_CUDA_COMPILER_VERSION} for ${CMAKE_CUDA_ARCHITECTURES}")

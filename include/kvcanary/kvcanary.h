@@ -1,0 +1,4 @@
+// The whole C++ API.
+#pragma once
+
+#include "kvcanary/core.h"

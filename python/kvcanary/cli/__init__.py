@@ -1,0 +1,21 @@
+"""The `kvcanary` command."""
+
+import typer
+
+from kvcanary.cli.info import info
+
+__all__ = ["main"]
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+@app.callback()
+def _root() -> None:
+    """Catch a corrupt KV cache in an LLM serving engine."""
+
+
+app.command()(info)
+
+
+def main() -> None:
+    app(prog_name="kvcanary")

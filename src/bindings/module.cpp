@@ -1,0 +1,15 @@
+#include "tensor.h"
+
+namespace kvcanary::bindings {
+
+PYBIND11_MODULE(_native, module) {
+  connect_to_torch();
+
+  module.def("version", version);
+  module.def("cuda_version", cuda_version);
+  module.def("cuda_architectures", cuda_architectures);
+  module.def("cpu_isa", cpu_isa);
+  module.def("check_gpu", [](int ordinal) { check(check_device({DeviceKind::kCuda, ordinal})); });
+}
+
+}  // namespace kvcanary::bindings

@@ -1,0 +1,193 @@
+#include "tensor.h"
+
+namespace kvcanary::bindings {
+namespace {
+
+// References that last as long as the process.
+struct Torch {
+  PyTypeObject* tensor_type;
+  const DLPackExchangeAPI* exchange;
+  py::handle is_neg, is_conj, get_num_threads;
+};
+
+Torch load_torch() {
+  const py::module_ module = py::module_::import("torch");
+  py::object type = module.attr("Tensor");
+  const py::object capsule = py::getattr(type, "__dlpack_c_exchange_api__", py::none());
+  if (!PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api")) {
+    throw py::import_error("kvcanary needs torch 2.10 or later, found " +
+                           std::string(py::str(module.attr("__version__"))));
+  }
+  auto* header =
+      static_cast<DLPackExchangeAPIHeader*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+  while (header && header->version.major != DLPACK_MAJOR_VERSION) header = header->prev_api;
+  if (!header) throw py::import_error("this torch has no DLPack 1.x exchange API, which kvcanary needs");
+  const auto keep = [](py::object object) { return object.release(); };
+  return {reinterpret_cast<PyTypeObject*>(keep(type).ptr()), reinterpret_cast<DLPackExchangeAPI*>(header),
+          keep(type.attr("is_neg")), keep(type.attr("is_conj")), keep(module.attr("get_num_threads"))};
+}
+
+Torch torch;
+
+bool holds(py::handle predicate, py::handle tensor) {
+  const auto result = py::reinterpret_steal<py::object>(PyObject_CallOneArg(predicate.ptr(), tensor.ptr()));
+  if (!result) throw py::error_already_set();
+  return result.ptr() == Py_True;
+}
+
+std::string type_name(py::handle object) { return Py_TYPE(object.ptr())->tp_name; }
+
+std::string list_text(const int64_t* values, size_t count, bool wildcards = false) {
+  std::string text;
+  for (size_t i = 0; i < count; ++i) {
+    text += (i ? ", " : "") + (wildcards && values[i] == kAnySize ? "any" : std::to_string(values[i]));
+  }
+  return "[" + text + "]";
+}
+
+std::string device_text(DLDevice device) {
+  return device.device_type == kDLCPU ? "cpu" : "cuda:" + std::to_string(device.device_id);
+}
+
+}  // namespace
+
+void connect_to_torch() { torch = load_torch(); }
+
+Tensor::Tensor(py::object object, const char* name) : object_(std::move(object)), name_(name) {
+  if (!PyObject_TypeCheck(object_.ptr(), torch.tensor_type)) {
+    throw py::type_error(std::string(name) + ": expected a torch.Tensor, got " + type_name(object_));
+  }
+  if (torch.exchange->dltensor_from_py_object_no_sync(object_.ptr(), &view_) != 0) {
+    const py::error_already_set cause;
+    const std::string why = py::str(cause.value());
+    refuse("a dense CPU or CUDA tensor",
+           "one on " + describe("device") + " (" + why.substr(0, why.find('\n')) + ")");
+  }
+  if (view_.device.device_type != kDLCPU && view_.device.device_type != kDLCUDA) {
+    refuse("a CPU or CUDA tensor", "one on " + describe("device"));
+  }
+  if (!view_.data && numel() > 0) refuse("a tensor with memory", "a " + type_name(object_) + " without any");
+  if (holds(torch.is_neg, object_)) refuse("real values", "a lazily negated view; call resolve_neg()");
+  if (view_.dtype.code == kDLComplex && holds(torch.is_conj, object_)) {
+    refuse("real values", "a lazily conjugated view; call resolve_conj()");
+  }
+}
+
+int64_t Tensor::numel() const {
+  int64_t count = 1;
+  for (int axis = 0; axis < ndim(); ++axis) count *= size(axis);
+  return count;
+}
+
+bool Tensor::is(DLDataType other) const {
+  return dtype().code == other.code && dtype().bits == other.bits && dtype().lanes == other.lanes;
+}
+
+const Tensor& Tensor::expect_dtype(DLDataType expected) const {
+  if (!is(expected)) {
+    const char* family = expected.code == kDLInt      ? "int"
+                         : expected.code == kDLUInt   ? "uint"
+                         : expected.code == kDLBfloat ? "bfloat"
+                                                      : "float";
+    refuse_dtype(family + std::to_string(expected.bits));
+  }
+  return *this;
+}
+
+const Tensor& Tensor::expect_shape(std::initializer_list<int64_t> shape) const {
+  const auto fits = [](int64_t wanted, int64_t got) { return wanted == kAnySize || wanted == got; };
+  if (!std::equal(shape.begin(), shape.end(), view_.shape, view_.shape + ndim(), fits)) {
+    refuse("shape " + list_text(shape.begin(), shape.size(), true), shape_text());
+  }
+  return *this;
+}
+
+const Tensor& Tensor::expect_packed_rows() const {
+  if (ndim() > 0 && numel() > 0 && size(ndim() - 1) > 1 && stride(ndim() - 1) != 1) {
+    refuse("stride 1 on the last axis", "strides " + list_text(view_.strides, ndim()));
+  }
+  return *this;
+}
+
+const Tensor& Tensor::expect_contiguous() const {
+  int64_t packed = 1;
+  for (int axis = ndim() - 1; axis >= 0; packed *= size(axis--)) {
+    if (size(axis) > 1 && stride(axis) != packed && numel() > 0) {
+      refuse("a contiguous tensor", "strides " + list_text(view_.strides, ndim()));
+    }
+  }
+  return *this;
+}
+
+const Tensor& Tensor::expect_writable() const {
+  const bool can_have_grad = dtype().code != kDLInt && dtype().code != kDLUInt;
+  if (can_have_grad && py::getattr(object_, KVC_NAME("requires_grad")).ptr() == Py_True) {
+    refuse("a tensor that may be written in place", "one that requires grad");
+  }
+  for (int axis = 0; axis < ndim(); ++axis) {
+    if (size(axis) > 1 && stride(axis) == 0 && numel() > 0) {
+      refuse("a tensor that may be written in place", "a broadcast view");
+    }
+  }
+  return *this;
+}
+
+void Tensor::refuse_dtype(const std::string& expected) const {
+  throw py::type_error(std::string(name_) + ": expected dtype " + expected + ", got " + describe("dtype"));
+}
+
+void Tensor::refuse(const std::string& expected, const std::string& got) const {
+  throw py::value_error(std::string(name_) + ": expected " + expected + ", got " + got);
+}
+
+std::string Tensor::describe(const char* attribute) const { return py::str(object_.attr(attribute)); }
+
+std::string Tensor::shape_text() const { return list_text(view_.shape, ndim()); }
+
+Tensor Call::tensor(py::object object, const char* name) {
+  Tensor tensor(std::move(object), name);
+  const DLDevice place = tensor.device();
+  if (!first_name_) {
+    first_name_ = name;
+    place_ = place;
+  } else if (place.device_type != place_.device_type ||
+             (place.device_type == kDLCUDA && place.device_id != place_.device_id)) {
+    tensor.refuse("device " + device_text(place_) + ", like " + first_name_, device_text(place));
+  }
+  return tensor;
+}
+
+Device Call::device() const {
+  Device device;
+  if (place_.device_type == kDLCPU) {
+    device.threads = torch.get_num_threads().cast<int>();
+    return device;
+  }
+  device.kind = DeviceKind::kCuda;
+  device.ordinal = place_.device_id;
+  if (torch.exchange->current_work_stream(kDLCUDA, place_.device_id, &device.stream) != 0) {
+    throw py::error_already_set();
+  }
+  return device;
+}
+
+int64_t integer(py::handle object, const char* name) {
+  if (!PyIndex_Check(object.ptr())) {
+    throw py::type_error(std::string(name) + ": expected an integer, got " + type_name(object));
+  }
+  int overflow = 0;
+  const int64_t value = PyLong_AsLongLongAndOverflow(object.ptr(), &overflow);
+  if (overflow) {
+    throw py::value_error(std::string(name) + ": expected a 64-bit integer, got " +
+                          std::string(py::str(object)));
+  }
+  if (value == -1 && PyErr_Occurred()) throw py::error_already_set();
+  return value;
+}
+
+void check(Status status) {
+  if (status == Status::kInvalidArgument) throw py::value_error(last_error());
+  if (status != Status::kOk) throw std::runtime_error(last_error());
+}
+
+}  // namespace kvcanary::bindings

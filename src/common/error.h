@@ -1,0 +1,50 @@
+// Errors are exceptions inside the library and status codes at its boundary.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+#include <exception>
+
+#include "kvcanary/core.h"
+
+namespace kvcanary {
+
+// Its text is already in last_error().
+struct Failure {
+  Status status;
+};
+
+[[noreturn]] void fail(Status status, const char* format, ...) __attribute__((format(printf, 2, 3)));
+Status internal_error(const char* what);
+
+#define KVC_REQUIRE(condition, ...)                                                        \
+  do {                                                                                     \
+    if (!(condition)) ::kvcanary::fail(::kvcanary::Status::kInvalidArgument, __VA_ARGS__); \
+  } while (false)
+
+// The body of every public function runs in here.
+template <class Body>
+Status at_boundary(Body&& body) noexcept {
+  try {
+    body();
+    return Status::kOk;
+  } catch (const Failure& failure) {
+    return failure.status;
+  } catch (const std::exception& error) {
+    return internal_error(error.what());
+  }
+}
+
+// A caller's struct in today's layout: the fields that its header lacked take their defaults.
+template <class Params>
+Params upgraded(const Params& given) {
+  KVC_REQUIRE(given.struct_size >= sizeof(given.struct_size) && given.struct_size <= sizeof(Params),
+              "struct_size: expected at most %zu, got %llu; is the header newer than the library?",
+              sizeof(Params), static_cast<unsigned long long>(given.struct_size));
+  Params params;
+  std::memcpy(static_cast<void*>(&params), &given, given.struct_size);
+  params.struct_size = sizeof(Params);
+  return params;
+}
+
+}  // namespace kvcanary

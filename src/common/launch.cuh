@@ -1,0 +1,54 @@
+// Kernel launches, and the constants that every kernel uses.
+#pragma once
+
+#include <cuda_runtime.h>
+
+#include <atomic>
+
+#include "common/backend.h"
+#include "common/portable.h"
+
+namespace kvcanary {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xFFFFFFFFu;
+constexpr int kMaxDevices = 64;
+
+void check_cuda(cudaError_t error);
+
+struct Grid {
+  dim3 blocks;
+  dim3 threads;
+  int shared_bytes = 0;  // the same at every launch of one kernel
+};
+
+// `blocks`, at least 1 and at most what `per_multiprocessor` keeps busy: for kernels that stride.
+inline unsigned capped_blocks(Cuda cuda, int64_t blocks, int per_multiprocessor) {
+  return unsigned(std::clamp<int64_t>(blocks, 1, int64_t{cuda.multiprocessors} * per_multiprocessor));
+}
+
+template <auto kernel, class... Args>
+void launch(Cuda cuda, const Grid& grid, const Args&... args) {
+  // Dynamic shared memory past 48 KiB is opt-in, once per kernel and device.
+  static std::atomic<bool> opted_in[kMaxDevices];
+  if (grid.shared_bytes > 0 && !opted_in[cuda.ordinal].load(std::memory_order_acquire)) {
+    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, grid.shared_bytes));
+    opted_in[cuda.ordinal].store(true, std::memory_order_release);
+  }
+  cudaLaunchConfig_t config = {};
+  config.gridDim = grid.blocks;
+  config.blockDim = grid.threads;
+  config.dynamicSmemBytes = grid.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(cuda.stream);
+  check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+__device__ __forceinline__ int lane_id() { return threadIdx.x % kWarp; }
+
+// How many of the lanes in `mask` come before this one.
+__device__ __forceinline__ int rank_in(unsigned mask) { return __popc(mask & ((1u << lane_id()) - 1)); }
+
+__device__ __forceinline__ int64_t grid_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
+__device__ __forceinline__ int64_t grid_threads() { return int64_t{gridDim.x} * blockDim.x; }
+
+}  // namespace kvcanary

@@ -1,0 +1,30 @@
+// Lets one function body serve the CPU and CUDA back ends.
+#pragma once
+
+#include <cstdint>
+
+#ifdef __CUDACC__
+#define KVC_HD __host__ __device__ __forceinline__
+// For rare paths, which should not cost a hot kernel its registers.
+#define KVC_HD_COLD __host__ __device__ __noinline__ inline
+#else
+#define KVC_HD inline __attribute__((always_inline))
+#define KVC_HD_COLD inline
+#endif
+
+namespace kvcanary {
+
+template <class T>
+KVC_HD constexpr T ceil_div(T value, T divisor) {
+  return (value + divisor - 1) / divisor;
+}
+
+template <class T>
+KVC_HD constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
+}
+
+// 0 <= index < size, for any index.
+KVC_HD constexpr bool in_range(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
+
+}  // namespace kvcanary
