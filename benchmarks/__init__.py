@@ -1,0 +1,1 @@
+"""Times kvcanary beside SGLang. Run `python -m benchmarks --help`."""

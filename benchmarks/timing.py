@@ -1,0 +1,63 @@
+"""How every figure is taken. All times are microseconds."""
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+Work = Callable[[], object]
+
+
+@functools.cache
+def _larger_than_l2() -> torch.Tensor:
+    return torch.rand(2**27, device="cuda")
+
+
+def capture(work: Work) -> torch.cuda.CUDAGraph:
+    work()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+    return graph
+
+
+def replay_times(work: Work, repeats: int) -> list[float]:
+    """The device time of each of `repeats` replays of `work` as a CUDA graph, with L2 flushed before each."""
+    graph = capture(work)
+    graph.replay()
+    events = [[torch.cuda.Event(enable_timing=True) for _ in range(2)] for _ in range(repeats)]
+    for start, end in events:
+        # A read leaves no dirty lines for the replay to write back, and lasts long enough to hide its launch.
+        _larger_than_l2().max()
+        start.record()
+        graph.replay()
+        end.record()
+    torch.cuda.synchronize()
+    return [start.elapsed_time(end) * 1000 for start, end in events]
+
+
+def device_time(work: Work, repeats: int = 51) -> float:
+    return statistics.median(replay_times(work, repeats))
+
+
+def host_time(work: Work, calls: int = 100, repeats: int = 21) -> float:
+    """The median wall time of one call, in bursts too short to fill the GPU's launch queue."""
+    work()
+    means = []
+    for _ in range(repeats):
+        if torch.cuda.is_initialized():
+            torch.cuda.synchronize()
+        start = time.perf_counter()
+        for _ in range(calls):
+            work()
+        means.append((time.perf_counter() - start) / calls * 1e6)
+    return statistics.median(means)
+
+
+@functools.cache
+def streaming_bandwidth() -> float:
+    """Bytes a second, read plus written, of an in-place pass over 4 GiB."""
+    data = torch.rand(2**30, device="cuda")
+    return 2 * data.nbytes / device_time(data.neg_, repeats=11) * 1e6
