@@ -13,6 +13,7 @@ namespace kvcanary {
 constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xFFFFFFFFu;
 constexpr int kMaxDevices = 64;
+constexpr int64_t kMaxGridSide = 65535;  // for y and z
 
 void check_cuda(cudaError_t error);
 
