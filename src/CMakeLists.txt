@@ -20,3 +20,7 @@ target_link_options(kvcanary PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undef
 
 install(TARGETS kvcanary LIBRARY DESTINATION lib)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ DESTINATION include)
+
+# The logits loops vectorise only if both sides of a select may be computed, and fuse as nvcc does.
+file(GLOB logits_loops logits/*_cpu.cpp)
+set_source_files_properties(${logits_loops} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-ffp-contract=fast")

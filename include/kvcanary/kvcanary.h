@@ -2,3 +2,4 @@
 #pragma once
 
 #include "kvcanary/core.h"
+#include "kvcanary/logits.h"

@@ -2,6 +2,8 @@
 
 namespace kvcanary::bindings {
 
+void bind_logits(py::module_& module);
+
 PYBIND11_MODULE(_native, module) {
   connect_to_torch();
 
@@ -10,6 +12,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("cuda_architectures", cuda_architectures);
   module.def("cpu_isa", cpu_isa);
   module.def("check_gpu", [](int ordinal) { check(check_device({DeviceKind::kCuda, ordinal})); });
+  bind_logits(module);
 }
 
 }  // namespace kvcanary::bindings

@@ -1,0 +1,37 @@
+// Adjacent elements that one instruction loads or stores.
+#pragma once
+
+#include <type_traits>
+
+#include "logits/floats.h"
+
+namespace kvcanary::logits {
+
+template <class T, int kSize>
+struct Pack {
+  using Word = std::conditional_t<sizeof(T) * kSize == 16, uint4, uint2>;
+  static_assert(sizeof(Word) == sizeof(T) * kSize);
+
+  T items[kSize];
+
+  static __device__ bool fits(const T* address) {
+    return reinterpret_cast<uintptr_t>(address) % sizeof(Word) == 0;
+  }
+
+  static __device__ Pack load(const T* address, bool aligned) {
+    Word word;
+    if (aligned) {
+      word = *reinterpret_cast<const Word*>(address);
+    } else {
+      Pack pack;
+#pragma unroll
+      for (int i = 0; i < kSize; ++i) pack.items[i] = address[i];
+      word = bits_as<Word>(pack);
+    }
+    return bits_as<Pack>(word);
+  }
+
+  __device__ void store(T* address) const { *reinterpret_cast<Word*>(address) = bits_as<Word>(*this); }
+};
+
+}  // namespace kvcanary::logits
