@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "cuda: needs a GPU")
+    config.addinivalue_line("markers", "large: needs gigabytes, or is too slow for compute-sanitizer")
 
 
 def pytest_collection_modifyitems(items):

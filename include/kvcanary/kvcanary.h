@@ -1,5 +1,7 @@
 // The whole C++ API.
 #pragma once
 
+#include "kvcanary/canary.h"
 #include "kvcanary/core.h"
+#include "kvcanary/guard.h"
 #include "kvcanary/logits.h"

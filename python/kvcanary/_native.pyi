@@ -1,4 +1,6 @@
-from torch import Tensor
+from collections.abc import Callable, Sequence
+
+from torch import Tensor, device
 
 def version() -> str: ...
 def cuda_version() -> str: ...
@@ -20,3 +22,54 @@ def token_logprobs(
     /,
 ) -> None: ...
 def token_logprobs_scratch_bytes(rows: int, columns: int, /) -> int: ...
+
+RECORD_BYTES: int
+VIOLATION_FIELDS: int
+HASH_NONE: int
+HASH_PARTIAL: int
+HASH_ALL: int
+FAIL_REASONS: dict[str, int]
+
+def canary_verify(
+    context: object, plan: object, check_tokens: bool, scrub_visits: Tensor | None, scrub_period: int, /
+) -> None: ...
+def canary_write(
+    context: object,
+    plan: object,
+    input_ids: Tensor,
+    positions: Tensor,
+    out_cache_loc: Tensor,
+    assert_inputs: bool,
+    expected_tokens: Tensor | None,
+    expected_positions: Tensor | None,
+    window_map: Tensor | None,
+    /,
+) -> None: ...
+
+ROW_HEAD_WORDS: int
+REASONS: dict[str, int]
+
+class Guard:
+    nbytes: int
+    def __init__(
+        self,
+        sources: dict[str, Tensor],
+        reserved_pages: Sequence[int],
+        scrub_period: int,
+        window: int,
+        log_capacity: int,
+        check_padding: bool,
+        allocate: Callable[[device, int, int], tuple[Tensor, Tensor]],
+        /,
+    ) -> None: ...
+    def verify(self, batch: object, /) -> None: ...
+    def record(self, batch: object, /) -> None: ...
+    def audit(self, batch: object, /) -> None: ...
+    def sweep(self, plan: object, /) -> None: ...
+    def audit_pages(self, pages: Tensor, count: int, /) -> None: ...
+    def free_pages(self, pages: Tensor, count: int, /) -> None: ...
+    def gather(self, indices: Tensor, are_pages: bool, rows: Tensor, /) -> None: ...
+    def scatter(self, indices: Tensor, are_pages: bool, rows: Tensor, /) -> None: ...
+    def take(self) -> list[tuple[int, int | None, int, int, list[int], int, int, int, int]]: ...
+    def publish_stats(self) -> None: ...
+    def stats(self) -> dict[str, int]: ...

@@ -2,6 +2,8 @@
 
 namespace kvcanary::bindings {
 
+void bind_canary(py::module_& module);
+void bind_guard(py::module_& module);
 void bind_logits(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
@@ -12,6 +14,8 @@ PYBIND11_MODULE(_native, module) {
   module.def("cuda_architectures", cuda_architectures);
   module.def("cpu_isa", cpu_isa);
   module.def("check_gpu", [](int ordinal) { check(check_device({DeviceKind::kCuda, ordinal})); });
+  bind_canary(module);
+  bind_guard(module);
   bind_logits(module);
 }
 

@@ -63,6 +63,7 @@ Tensor::Tensor(py::object object, const char* name) : object_(std::move(object))
     refuse("a dense CPU or CUDA tensor",
            "one on " + describe("device") + " (" + why.substr(0, why.find('\n')) + ")");
   }
+  if (view_.device.device_type == kDLCUDAHost) view_.device = {kDLCPU, 0};
   if (view_.device.device_type != kDLCPU && view_.device.device_type != kDLCUDA) {
     refuse("a CPU or CUDA tensor", "one on " + describe("device"));
   }
@@ -145,6 +146,8 @@ std::string Tensor::describe(const char* attribute) const { return py::str(objec
 std::string Tensor::shape_text() const { return list_text(view_.shape, ndim()); }
 
 Tensor Call::tensor(py::object object, const char* name) {
+  if (alive_.empty()) alive_.reserve(32);
+  alive_.push_back(object);
   Tensor tensor(std::move(object), name);
   const DLDevice place = tensor.device();
   if (!first_name_) {

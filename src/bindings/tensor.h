@@ -6,6 +6,7 @@
 
 #include <initializer_list>
 #include <string>
+#include <vector>
 
 #include "kvcanary/core.h"
 
@@ -77,6 +78,11 @@ class Tensor {
 // One call into the library: all its tensors share a device, and it runs on torch's current stream there.
 class Call {
  public:
+  Call() = default;
+  // On a device that `owner` has already settled.
+  Call(DLDevice place, const char* owner) : first_name_(owner), place_(place) {}
+  DLDevice place() const { return place_; }
+
   Tensor tensor(py::object object, const char* name);
   Tensor tensor(py::handle object, const char* name) {
     return tensor(py::reinterpret_borrow<py::object>(object), name);
@@ -91,6 +97,7 @@ class Call {
  private:
   const char* first_name_ = nullptr;
   DLDevice place_{kDLCPU, 0};
+  std::vector<py::object> alive_;  // a property may hand out a tensor that nothing else holds
 };
 
 // The tensor in attribute `field` of `owner`.

@@ -47,4 +47,13 @@ Params upgraded(const Params& given) {
   return params;
 }
 
+// The other way round: fills as much of a caller's struct as its header had.
+template <class Result>
+void deliver(const Result& result, Result* target) {
+  KVC_REQUIRE(target, "the result pointer is null");
+  const uint64_t size = target->struct_size;
+  std::memcpy(static_cast<void*>(target), &result, std::min<uint64_t>(size, sizeof(Result)));
+  target->struct_size = size;
+}
+
 }  // namespace kvcanary

@@ -1,0 +1,145 @@
+// The Guard: checks a paged KV cache from an engine's own block table. docs/guard.md is its manual.
+//
+// Calls that take a Device must be ordered, by one stream or by events. guard_next_violation and guard_stats
+// may run beside them, on one thread at a time.
+#pragma once
+
+#include "kvcanary/canary.h"
+
+namespace kvcanary {
+
+struct Guard;
+
+constexpr int64_t kMaxGuardSources = 4096;
+
+struct GuardConfig {
+  uint64_t struct_size = sizeof(GuardConfig);
+  const Source* sources = nullptr;  // host memory; all with one num_pages and page_size
+  int64_t num_sources = 0;
+  const int64_t* reserved_pages = nullptr;  // host memory
+  int64_t num_reserved_pages = 0;
+  int64_t scrub_period = 128;  // 0: no scrub
+  int64_t window = 0;          // how many cached tokens a step reads; 0: all
+  int64_t log_capacity = 1024;
+  int64_t check_padding = 0;  // non-zero: verify also looks for NaN and Inf where attention masks
+};
+
+// The caller owns a Guard's two blocks of memory, both 64-byte aligned: the state, on the device, and the
+// log, in host memory (for CUDA, pinned and mapped).
+KVCANARY_API Status guard_sizes(const GuardConfig& config, int64_t* state_bytes, int64_t* log_bytes);
+
+// Initialises both blocks. This is the one call that cannot be captured in a graph.
+KVCANARY_API Status guard_create(const GuardConfig& config, void* state, void* log, const Device& device,
+                                 Guard** guard);
+KVCANARY_API void guard_destroy(Guard* guard);
+
+// A vector or matrix of int32 or int64 on the device. Strides are in elements.
+struct Indices {
+  const void* data = nullptr;
+  int64_t element_bytes = 8;
+  int64_t stride = 1;
+  int64_t row_stride = 0;
+};
+
+struct Batch {
+  uint64_t struct_size = sizeof(Batch);
+  int64_t num_requests = 0;  // R
+  int64_t num_tokens = 0;    // T
+  int64_t table_width = 0;
+  int64_t history_width = 0;
+  int64_t window_map_size = 0;
+  Indices block_table;   // [R, table_width]
+  Indices prefix_lens;   // [R]
+  Indices query_starts;  // [R + 1]; this and the next three may be absent when T is 0
+  Indices tokens;        // [T]
+  Indices positions;     // [T]
+  Indices slots;         // [T]; -1 is padding
+  // Optional:
+  Indices request_ids;  // [R]
+  Indices history;      // [R, history_width]; -1 is unknown
+  Indices identities;   // [R]
+  Indices parents;      // [T], counted from the request's first new token; -1 is its last cached one
+  Indices ring_starts;  // [R], the cell that holds the oldest position in the window
+  Indices window_map;   // [window_map_size], from the batch's slots to this cache's
+};
+
+KVCANARY_API Status guard_verify(Guard* guard, const Batch& batch, const Device& device);
+KVCANARY_API Status guard_record(Guard* guard, const Batch& batch, const Device& device);
+KVCANARY_API Status guard_audit(Guard* guard, const Batch& batch, const Device& device);
+
+// Audits the entries of a plan, such as one for every slot of a prefix tree. Its scrub fields are not used.
+KVCANARY_API Status guard_sweep(Guard* guard, const VerifyParams& plan, const Device& device);
+
+// `count` slots: `indices` itself, or with `are_pages` the first `count` slots of the pages that it lists.
+struct SlotList {
+  uint64_t struct_size = sizeof(SlotList);
+  Indices indices;
+  int64_t count = 0;
+  int64_t are_pages = 0;
+};
+
+// Hashes the slots that have a record. A page's first slot must have one.
+KVCANARY_API Status guard_audit_slots(Guard* guard, const SlotList& slots, const Device& device);
+KVCANARY_API Status guard_free_slots(Guard* guard, const SlotList& slots, const Device& device);
+
+// Records move as rows [count, kGuardRowHeadWords + num_sources] on the device: the record's four words, its
+// identity, then each source's digest. A copy is a gather and then a scatter.
+constexpr int64_t kGuardRowHeadWords = 5;
+KVCANARY_API Status guard_gather(Guard* guard, const SlotList& slots, uint64_t* rows, const Device& device);
+KVCANARY_API Status guard_scatter(Guard* guard, const SlotList& slots, const uint64_t* rows,
+                                  const Device& device);
+
+enum Reason : uint32_t {
+  kBytes = 1 << 0,
+  kToken = 1 << 1,
+  kPosition = 1 << 2,
+  kChain = 1 << 3,
+  kIdentity = 1 << 4,
+  kReservedPage = 1 << 5,
+  kRange = 1 << 6,
+  kUnwritten = 1 << 7,
+  kFreed = 1 << 8,
+  kCollision = 1 << 9,
+  kMapping = 1 << 10,
+  kNonFinite = 1 << 11,
+  kStaleBytes = 1 << 12,
+};
+
+struct Violation {
+  uint64_t struct_size = sizeof(Violation);
+  uint32_t reasons = 0;      // 0: there was none to take
+  uint32_t has_request = 0;  // 0 where no request was involved, as in a sweep
+  int64_t request = 0;
+  int64_t position = -1;  // -1: unknown
+  int64_t slot = -1;      // -1: an index named no slot
+  int64_t step = 0;
+  int64_t count = 0;
+  int64_t expected = 0;
+  int64_t found = 0;
+};
+
+// Takes the oldest violation that has reached the host, and never waits. `source_bits`, if not null, receives
+// one bit per source in (num_sources + 63) / 64 words.
+KVCANARY_API Status guard_next_violation(Guard* guard, Violation* violation, uint64_t* source_bits);
+
+struct GuardStats {
+  uint64_t struct_size = sizeof(GuardStats);
+  int64_t steps = 0;
+  int64_t slots_recorded = 0;
+  int64_t slots_checked = 0;
+  int64_t slots_skipped = 0;
+  int64_t slots_without_history = 0;
+  // Bytes are counted in slots: the product with bytes_per_slot can pass 2^63 within weeks.
+  int64_t slots_hashed = 0;
+  int64_t slots_not_hashed = 0;
+  int64_t bytes_per_slot = 0;
+  int64_t violations_found = 0;
+  int64_t violations_dropped = 0;
+};
+
+// guard_stats never waits: it reads the host's copy of the counters, which a GPU refreshes every few calls,
+// and once the work queued by guard_publish_stats has run.
+KVCANARY_API Status guard_publish_stats(Guard* guard, const Device& device);
+KVCANARY_API Status guard_stats(const Guard* guard, GuardStats* stats);
+
+}  // namespace kvcanary

@@ -1,0 +1,1 @@
+"""The Guard. Its public names are in `kvcanary` itself."""

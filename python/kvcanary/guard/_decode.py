@@ -1,0 +1,69 @@
+"""From the native log's entries to one Violation per slot."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+from kvcanary.guard._results import Reason, Violation
+
+Entry = tuple[int, int | None, int, int, list[int], int, int, int, int]
+
+_FROM_HASHING = Reason.BYTES | Reason.NON_FINITE | Reason.STALE_BYTES
+_WITH_PLAIN_VALUES = Reason.TOKEN | Reason.POSITION | Reason.IDENTITY | Reason.COLLISION | Reason.MAPPING
+_WITH_HASH_VALUES = Reason.BYTES | Reason.CHAIN
+
+
+def _value(reasons: Reason, word: int) -> int | None:
+    if reasons & _WITH_PLAIN_VALUES or reasons == Reason.RANGE:
+        return word
+    return word % 2**64 if reasons & _WITH_HASH_VALUES else None
+
+
+def _violation(entry: Entry, names: Sequence[str], page_size: int) -> Violation:
+    bits, request, position, slot, sources, step, count, expected, found = entry
+    reasons = Reason(bits)
+    return Violation(
+        reasons=reasons,
+        request=request,
+        position=position if position >= 0 else None,
+        slot=slot if slot >= 0 else None,
+        page=slot // page_size if slot >= 0 else None,
+        sources=tuple(names[index] for index in sources),
+        step=step,
+        count=count,
+        expected=_value(reasons, expected),
+        found=_value(reasons, found),
+    )
+
+
+def _order(violation: Violation) -> tuple[int, ...]:
+    fields = (violation.step, violation.request, violation.position, violation.slot, violation.reasons)
+    return tuple(-1 if field is None else field for field in fields)
+
+
+def _without_repeats(violations: Iterable[Violation]) -> list[Violation]:
+    """The device forgets what it has logged whenever the host takes some, so a repeat can slip through."""
+    merged: dict[object, Violation] = {}
+    for new in violations:
+        where = new.slot if new.slot is not None else (new.request, new.position, new.found)
+        key = (where, new.reasons, new.sources)
+        merged[key] = replace(old, count=old.count + new.count) if (old := merged.get(key)) else new
+    return list(merged.values())
+
+
+def _one_per_slot(violations: Sequence[Violation]) -> list[Violation]:
+    """Records and bytes are checked by different threads: join what they found in one slot and step."""
+    hashed = {(v.slot, v.step): v for v in violations if v.reasons in _FROM_HASHING}
+    joined, absorbed = [], set()
+    for violation in violations:
+        if violation.reasons not in _FROM_HASHING and (
+            other := hashed.pop((violation.slot, violation.step), None)
+        ):
+            absorbed.add(other)
+            violation = replace(violation, reasons=violation.reasons | other.reasons, sources=other.sources)
+        joined.append(violation)
+    return [violation for violation in joined if violation not in absorbed]
+
+
+def decode(entries: Iterable[Entry], names: Sequence[str], page_size: int) -> list[Violation]:
+    violations = sorted((_violation(entry, names, page_size) for entry in entries), key=_order)
+    return _one_per_slot(_without_repeats(violations))

@@ -1,0 +1,224 @@
+import operator
+from collections.abc import Iterable, Mapping
+
+import torch
+
+from kvcanary import _native
+from kvcanary.guard._affected import find_affected
+from kvcanary.guard._alerts import IdleWatch, OnViolation, make_handler
+from kvcanary.guard._batch import Batch
+from kvcanary.guard._decode import decode
+from kvcanary.guard._export import ExportFormat
+from kvcanary.guard._memory import allocate
+from kvcanary.guard._results import Affected, Stats, Violation
+from kvcanary.guard._self_test import self_test
+from kvcanary.ops import VerifyPlan
+
+Indices = Iterable[int] | torch.Tensor
+
+
+def _positive_or_none(name: str, value: int | None) -> int:
+    """The native module spells None as 0."""
+    if isinstance(value, int) and value <= 0:
+        raise ValueError(f"{name}: expected a positive count or None, got {value}")
+    return 0 if value is None else value
+
+
+def _check_names(sources: Mapping[str, torch.Tensor]) -> None:
+    if not isinstance(sources, Mapping):
+        raise TypeError(f"sources: expected a mapping of names to tensors, got {type(sources).__name__}")
+    if not sources:
+        raise ValueError("sources: expected at least one tensor, got none")
+    for name in sources:
+        if not isinstance(name, str):
+            raise TypeError(f"sources: expected names that are strings, got {name!r}")
+
+
+class Guard:
+    """Keeps a record of every slot in a paged KV cache, and checks the cache against them.
+
+    Calls run on the current stream, and those on one Guard must be ordered. `verify`, `record` and `audit`
+    neither wait nor allocate, and can be captured in a CUDA graph.
+
+    Args:
+        sources: live views `[num_pages, page_size, ...]` by name, of any dtype and strides, on one device.
+        reserved_pages: where the engine dumps padding.
+        scrub_period: a page's bytes are hashed again within this many calls of `verify` that include it.
+            None switches the scrub off.
+        on_violation: "log", "raise", or a callable that takes one Violation. Acts in `poll` and `drain`.
+        window: for sliding-window layers, how many cached tokens a step reads.
+        check_padding: have `verify` look for NaN and Inf in reserved pages and the unused ends of last pages.
+        log_capacity: how many different violations can wait for a `poll`.
+    """
+
+    def __init__(
+        self,
+        sources: Mapping[str, torch.Tensor],
+        *,
+        reserved_pages: Iterable[int] = (),
+        scrub_period: int | None = 128,
+        on_violation: OnViolation = "log",
+        window: int | None = None,
+        check_padding: bool = False,
+        log_capacity: int = 1024,
+    ) -> None:
+        _check_names(sources)
+        self._handle = make_handler(on_violation)
+        self._reserved_pages = sorted(set(self._integers("reserved_pages", reserved_pages)))
+        self._window = window
+        first = next(iter(sources.values()))
+        self._native = _native.Guard(
+            dict(sources),
+            self._reserved_pages,
+            _positive_or_none("scrub_period", scrub_period),
+            _positive_or_none("window", window),
+            log_capacity,
+            check_padding,
+            allocate,
+        )
+        # Views of our own keep the memory alive, whatever becomes of the caller's.
+        self._views = [view.detach() for view in sources.values()]
+        self._names = tuple(sources)
+        self._device = first.device
+        self._num_pages, self._page_size = first.shape[:2]
+        self._format = ExportFormat(sources)
+        self._idle_watch = IdleWatch()
+        self_test(self._device)
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that records and side tables take on the cache's device."""
+        return self._native.nbytes
+
+    def verify(self, batch: Batch) -> None:
+        """Before the forward: check every record that it will read, and this step's share of the bytes."""
+        self._native.verify(batch)
+
+    def record(self, batch: Batch) -> None:
+        """After the forward: check the new tokens, and store their records and digests."""
+        self._native.record(batch)
+
+    def audit(self, batch: Batch) -> None:
+        """Check every record and byte under `prefix_lens` now: at a cache hit, after a transfer, at finish."""
+        self._native.audit(batch)
+
+    def sweep(self, plan: VerifyPlan) -> None:
+        """Check the record and bytes of every entry in a plan, such as one for a whole prefix tree."""
+        self._native.sweep(plan)
+
+    def audit_pages(self, pages: Indices, num_tokens: int | None = None) -> None:
+        """Check the bytes of pages that no request holds: all their recorded slots, or the first `num_tokens`."""
+        listed = self._pages("pages", pages)
+        self._native.audit_pages(listed, self._count(listed, num_tokens))
+
+    def free_pages(self, pages: Indices) -> None:
+        """Note that pages were evicted for good, so that a later read of them is reported."""
+        listed = self._pages("pages", pages)
+        self._native.free_pages(listed, self._count(listed, None))
+
+    def copy_pages(self, source: Indices, target: Indices) -> None:
+        """Follow the engine's `cache[target] = cache[source]`, as in a fork."""
+        self._copy(
+            self._pages("source", source), self._pages("target", target, distinct=True), are_pages=True
+        )
+
+    def copy_slots(self, source: Indices, target: Indices) -> None:
+        """The same for single slots, as in the move of a speculative tree's accepted path. -1 is padding."""
+        valid = range(-1, self._num_pages * self._page_size)
+        self._copy(
+            self._listed("source", source, valid),
+            self._listed("target", target, valid, distinct=True),
+            are_pages=False,
+        )
+
+    def export_pages(self, pages: Indices, num_tokens: int | None = None) -> torch.Tensor:
+        """The records of these pages, or of their first `num_tokens` slots, as a uint8 CPU tensor. Waits."""
+        listed = self._pages("pages", pages)
+        return self._format.pack(self._gather(listed, self._count(listed, num_tokens), are_pages=True))
+
+    def restore_pages(self, pages: Indices, export: torch.Tensor) -> None:
+        """Give pages the records in `export`. One that is truncated, damaged or foreign raises and changes nothing."""
+        rows = self._format.unpack(export)
+        listed = self._pages("pages", pages, distinct=True)
+        if len(listed) != (needed := -(-len(rows) // self._page_size)):
+            raise ValueError(
+                f"pages: expected {needed} for the export's {len(rows)} tokens, got {len(listed)}"
+            )
+        # The rest of the last page must not keep its previous owner's records.
+        self.free_pages(listed[-1:])
+        self._native.scatter(listed, True, rows.to(self._device))
+
+    def poll(self) -> list[Violation]:
+        """Take the violations that have reached the host. Never waits."""
+        entries = self._native.take()
+        violations = decode(entries, self._names, self._page_size) if entries else []
+        counters = self._native.stats()
+        self._idle_watch.update(counters["steps"], counters["slots_checked"])
+        self._handle(violations)
+        return violations
+
+    def drain(self) -> list[Violation]:
+        """Wait for the device, then `poll`."""
+        self._settle()
+        return self.poll()
+
+    def stats(self, *, wait: bool = True) -> Stats:
+        """The counters. With `wait=False` it touches no device, suits any thread, and may lag by 31 calls."""
+        if wait:
+            self._settle()
+        return Stats(**self._native.stats())
+
+    def affected(self, violations: Iterable[Violation], batch: Batch) -> Affected:
+        """What to drop: each request of `batch` that holds a damaged page, and its pages from there on. Waits."""
+        usable = set(range(self._num_pages)).difference(self._reserved_pages)
+        return find_affected(violations, batch, page_size=self._page_size, usable=usable, window=self._window)
+
+    def _settle(self) -> None:
+        if self._device.type == "cuda":
+            # The whole device, since a graph may have replayed the calls on any stream.
+            torch.cuda.synchronize(self._device)
+            self._native.publish_stats()
+            torch.cuda.current_stream(self._device).synchronize()
+
+    @staticmethod
+    def _integers(name: str, values: Iterable[int]) -> list[int]:
+        try:
+            return [operator.index(value) for value in values]
+        except TypeError as error:
+            raise TypeError(f"{name}: expected a sequence of integers ({error})") from None
+
+    def _listed(self, name: str, indices: Indices, valid: range, *, distinct: bool = False) -> torch.Tensor:
+        """A list is checked here. A tensor is checked on the device, where a wild index becomes a violation."""
+        if isinstance(indices, torch.Tensor):
+            if indices.ndim != 1:
+                raise ValueError(f"{name}: expected one axis, got shape {list(indices.shape)}")
+            return indices
+        values = self._integers(name, indices)
+        for value in values:
+            if value not in valid:
+                raise ValueError(
+                    f"{name}: expected indices from {valid.start} to {valid.stop - 1}, got {value}"
+                )
+        if distinct and len(set(values) - {-1}) != len(values) - values.count(-1):
+            raise ValueError(f"{name}: expected each index once, got a repeat")
+        return torch.tensor(values, dtype=torch.int64, device="cpu").to(self._device, non_blocking=True)
+
+    def _pages(self, name: str, pages: Indices, *, distinct: bool = False) -> torch.Tensor:
+        return self._listed(name, pages, range(self._num_pages), distinct=distinct)
+
+    def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
+        room = len(pages) * self._page_size
+        if num_tokens is not None and not 0 <= num_tokens <= room:
+            raise ValueError(f"num_tokens: expected 0 to {room}, the room in these pages, got {num_tokens}")
+        return room if num_tokens is None else num_tokens
+
+    def _gather(self, indices: torch.Tensor, count: int, *, are_pages: bool) -> torch.Tensor:
+        rows = torch.empty(count, self._format.row_words, dtype=torch.int64, device=self._device)
+        self._native.gather(indices, are_pages, rows)
+        return rows
+
+    def _copy(self, source: torch.Tensor, target: torch.Tensor, *, are_pages: bool) -> None:
+        if len(source) != len(target):
+            raise ValueError(f"target: expected {len(source)} indices, like source, got {len(target)}")
+        count = self._count(source, None) if are_pages else len(source)
+        self._native.scatter(target, are_pages, self._gather(source, count, are_pages=are_pages))

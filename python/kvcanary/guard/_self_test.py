@@ -1,0 +1,55 @@
+"""The start-up proof that the kernels fire on a device, and only when they should."""
+
+import functools
+
+import torch
+
+from kvcanary import _native
+from kvcanary.guard._batch import Batch
+from kvcanary.guard._decode import decode
+from kvcanary.guard._memory import allocate
+from kvcanary.guard._results import Reason
+
+_PAGE_SIZE = 4
+_TOKENS = 6
+
+
+@functools.cache
+def self_test(device: torch.device) -> None:
+    """Record a tiny cache, see it pass, damage it, and see that found. Runs once per device, and waits for it."""
+
+    def indices(values: object) -> torch.Tensor:
+        return torch.tensor(values, device=device)
+
+    def expect(what: str, wanted: list[tuple[Reason, int, tuple[str, ...]]]) -> None:
+        guard.verify(read)
+        if device.type == "cuda":
+            torch.cuda.current_stream(device).synchronize()
+        got = [(v.reasons, v.slot, v.sources) for v in decode(guard.take(), list(sources), _PAGE_SIZE)]
+        if got != wanted:
+            raise RuntimeError(f"kvcanary's self-test failed on {device}: {what} gave {got}, not {wanted}")
+
+    cache = (
+        indices([value % 251 for value in range(2 * 2 * _PAGE_SIZE * 48)])
+        .to(torch.uint8)
+        .view(2, 2, _PAGE_SIZE, 48)
+    )
+    sources = {"k": cache[0], "v": cache[1]}
+    guard = _native.Guard(sources, [], 1, 0, 16, False, allocate)
+    order = indices(list(range(_TOKENS)))
+    table, history = indices([[0, 1]]), order[None].clone()
+    guard.record(
+        Batch(
+            block_table=table,
+            prefix_lens=indices([0]),
+            query_starts=indices([0, _TOKENS]),
+            tokens=order,
+            positions=order,
+            slots=order,
+        )
+    )
+    read = Batch(block_table=table, prefix_lens=indices([_TOKENS]), history=history)
+    expect("a healthy cache", [])
+    cache[1, 1, 1, 47] = 255
+    history[0, 2] = 99
+    expect("a changed byte and a wrong token", [(Reason.TOKEN, 2, ()), (Reason.BYTES, 5, ("v",))])

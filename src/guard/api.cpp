@@ -1,0 +1,127 @@
+// Validates the arguments of the calls that run on a device, and sends them to its back end.
+#include <cinttypes>
+
+#include "canary/verify.h"
+#include "guard/calls.h"
+#include "guard/handle.h"
+
+namespace kvcanary {
+namespace {
+
+using namespace guard;
+
+void validate(const char* name, const Indices& indices, bool required) {
+  KVC_REQUIRE(indices.data || !required, "%s: expected memory, got null", name);
+  KVC_REQUIRE(indices.element_bytes == 4 || indices.element_bytes == 8,
+              "%s: expected elements of 4 or 8 bytes, got %" PRId64, name, indices.element_bytes);
+  KVC_REQUIRE((reinterpret_cast<uintptr_t>(indices.data) & (indices.element_bytes - 1)) == 0,
+              "%s: expected aligned elements", name);
+}
+
+Batch validated(const State& state, const Batch& given) {
+  Batch batch = upgraded(given);
+  KVC_REQUIRE(
+      in_range(batch.num_requests, kMaxBatchSize + 1) && in_range(batch.num_tokens, kMaxBatchSize + 1),
+      "batch: expected at most %" PRId64 " requests and as many tokens, got %" PRId64 " and %" PRId64,
+      kMaxBatchSize, batch.num_requests, batch.num_tokens);
+  KVC_REQUIRE(in_range(batch.table_width, kMaxPosition + 1) &&
+                  in_range(batch.history_width, kMaxPosition + 1) &&
+                  in_range(batch.window_map_size, kMaxPosition + 1),
+              "block_table, history and window_map: expected at most 2^30 columns");
+  const bool requests = batch.num_requests > 0, tokens = batch.num_tokens > 0;
+  validate("block_table", batch.block_table, requests && batch.table_width > 0);
+  validate("prefix_lens", batch.prefix_lens, requests);
+  validate("query_starts", batch.query_starts, tokens);
+  validate("tokens", batch.tokens, tokens);
+  validate("positions", batch.positions, tokens);
+  validate("slots", batch.slots, tokens);
+  validate("request_ids", batch.request_ids, false);
+  validate("history", batch.history, requests && batch.history_width > 0);
+  validate("identities", batch.identities, false);
+  validate("parents", batch.parents, false);
+  validate("ring_starts", batch.ring_starts, false);
+  validate("window_map", batch.window_map, batch.window_map_size > 0);
+  KVC_REQUIRE(state.window || !batch.ring_starts.data,
+              "ring_starts: expected none, as this Guard has no window");
+  // locate() loads an entry before it knows that the column is valid.
+  if (batch.table_width == 0) batch.block_table = {state.control, 8, 0, 0};
+  return batch;
+}
+
+SlotList validated(const SlotList& given) {
+  const SlotList list = upgraded(given);
+  KVC_REQUIRE(in_range(list.count, int64_t{1} << 31), "count: expected under 2^31 slots, got %" PRId64,
+              list.count);
+  validate("indices", list.indices, list.count > 0);
+  return list;
+}
+
+// Calls `body(calls)`, with the back end's SlotCalls.
+template <class Body>
+Status run(Guard* guard, const Device& device, Body&& body) {
+  return at_boundary([&] {
+    KVC_REQUIRE(guard, "guard: expected a Guard, got null");
+    KVC_REQUIRE(
+        device.kind == guard->kind && (device.kind == DeviceKind::kCpu || device.ordinal == guard->ordinal),
+        "device: expected the one that this Guard was created on");
+    dispatch(device, [&](auto backend) { body(SlotCalls<decltype(backend)>{backend, guard->state}); });
+    if (device.kind == DeviceKind::kCpu) guard->state.publish_stats();
+  });
+}
+
+}  // namespace
+
+Status guard_verify(Guard* guard, const Batch& given, const Device& device) {
+  return run(guard, device, [&](auto calls) {
+    const Batch batch = validated(calls.state, given);
+    verify(calls.backend, calls.state, batch, calls.state.scrub_period ? Hashing::kDue : Hashing::kNone);
+    if (guard->check_padding) calls.scan_padding(batch);
+  });
+}
+
+Status guard_audit(Guard* guard, const Batch& batch, const Device& device) {
+  return run(guard, device, [&](auto calls) {
+    verify(calls.backend, calls.state, validated(calls.state, batch), Hashing::kAll);
+  });
+}
+
+Status guard_record(Guard* guard, const Batch& batch, const Device& device) {
+  return run(guard, device,
+             [&](auto calls) { record(calls.backend, calls.state, validated(calls.state, batch)); });
+}
+
+Status guard_sweep(Guard* guard, const VerifyParams& given, const Device& device) {
+  return run(guard, device, [&](auto calls) {
+    const VerifyParams plan = upgraded(given);
+    kvcanary::validate(plan);
+    calls.sweep(plan);
+  });
+}
+
+Status guard_audit_slots(Guard* guard, const SlotList& slots, const Device& device) {
+  return run(guard, device, [&](auto calls) { calls.audit(validated(slots)); });
+}
+
+Status guard_free_slots(Guard* guard, const SlotList& slots, const Device& device) {
+  return run(guard, device, [&](auto calls) { calls.free(validated(slots)); });
+}
+
+Status guard_gather(Guard* guard, const SlotList& slots, uint64_t* rows, const Device& device) {
+  return run(guard, device, [&](auto calls) {
+    validate("rows", {rows}, slots.count > 0);
+    calls.gather(validated(slots), rows);
+  });
+}
+
+Status guard_scatter(Guard* guard, const SlotList& slots, const uint64_t* rows, const Device& device) {
+  return run(guard, device, [&](auto calls) {
+    validate("rows", {rows}, slots.count > 0);
+    calls.scatter(validated(slots), rows);
+  });
+}
+
+Status guard_publish_stats(Guard* guard, const Device& device) {
+  return run(guard, device, [](auto calls) { calls.publish_stats(); });
+}
+
+}  // namespace kvcanary

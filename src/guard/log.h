@@ -1,0 +1,124 @@
+// The violation log: a ring in host memory that kernels append to and the host takes from, with no launch and
+// no wait. A table on the device turns a repeat into a count.
+#pragma once
+
+#include "canary/record.h"
+#include "common/atomics.h"
+#include "kvcanary/guard.h"
+
+namespace kvcanary::guard {
+
+struct Finding {
+  uint32_t reasons = 0;
+  int64_t expected = 0, found = 0;  // of the first reason
+
+  KVC_HD void add(Reason reason, int64_t expected_value, int64_t found_value) {
+    if (!reasons) expected = expected_value, found = found_value;
+    reasons |= reason;
+  }
+};
+
+struct Place {
+  bool has_request;
+  int64_t request, position, slot;
+};
+
+// In the ring, an entry's source bits follow it.
+struct LogEntry {
+  uint64_t ready;  // its sequence number + 1, stored last
+  Place place;
+  Finding finding;
+  int64_t step, count;
+};
+
+struct LogCell {
+  uint64_t key;    // 0: free
+  uint64_t entry;  // a sequence number + 1, 0 until its finder has one, or kDropped
+};
+
+// On the device.
+struct LogCursor {
+  uint64_t written;
+  uint64_t taken;  // the host's, as it stood when this call began
+  int64_t found, dropped;
+};
+
+struct Log {
+  LogCursor* cursor;
+  LogCell* cells;   // [2 * capacity], for the entries written since `cursor->taken` last moved
+  uint64_t* taken;  // host memory
+  char* entries;    // host memory
+  uint32_t capacity;
+  uint32_t source_words;
+
+  static constexpr uint64_t kDropped = ~uint64_t{0};
+  static constexpr int kMaxProbes = 128;
+
+  KVC_HD uint64_t entry_bytes() const { return sizeof(LogEntry) + source_words * sizeof(uint64_t); }
+  KVC_HD LogEntry* entry(uint64_t sequence) const {
+    return reinterpret_cast<LogEntry*>(entries + sequence % capacity * entry_bytes());
+  }
+  KVC_HD static uint64_t* source_bits(LogEntry* entry) { return reinterpret_cast<uint64_t*>(entry + 1); }
+
+  // One thread, while nothing reports. It reads host memory only while entries are outstanding.
+  KVC_HD void refresh() const {
+    if (cursor->written == cursor->taken) return;
+    cursor->written = std::min(cursor->written, cursor->taken + capacity);
+    const uint64_t now = atomic_load(taken);
+    if (now == cursor->taken) return;
+    cursor->taken = now;
+    for (uint32_t i = 0; i < 2 * capacity; ++i) cells[i] = {};
+  }
+
+  KVC_HD_COLD void report(int64_t step, Place place, Finding finding, const uint64_t* sources) const {
+    atomic_add(&cursor->found, 1);
+    const uint64_t key = key_of(place, finding, sources);
+    for (int probe = 0; probe < kMaxProbes; ++probe) {
+      LogCell& cell = cells[(uint32_t(key >> 33) + probe) % (2 * capacity)];
+      uint64_t owner = atomic_load(&cell.key);
+      if (owner == 0) {
+        // A thread with this key may have taken the last entry between these reads, so look once more.
+        const bool full = atomic_load(&cursor->written) - cursor->taken >= capacity;
+        owner = full ? atomic_load(&cell.key) : atomic_cas(&cell.key, 0, key);
+        if (owner == 0 && full) break;
+        if (owner == 0) return append(cell, {0, place, finding, step, 1}, sources);
+      }
+      if (owner == key) return repeat(cell);
+    }
+    atomic_add(&cursor->dropped, 1);
+  }
+
+ private:
+  // Without a slot, the request and the bad value tell violations apart.
+  KVC_HD uint64_t key_of(const Place& place, const Finding& finding, const uint64_t* sources) const {
+    uint64_t key = mix(mix(finding.reasons) ^ place.slot);
+    if (place.slot < 0) key = mix(link(key, place.request, place.position) ^ finding.found);
+    for (uint32_t word = 0; sources && word < source_words; ++word) key = mix(key ^ sources[word]);
+    return key | 1;
+  }
+
+  KVC_HD void append(LogCell& cell, const LogEntry& value, const uint64_t* sources) const {
+    const uint64_t sequence = atomic_add(&cursor->written, 1);
+    if (sequence - cursor->taken >= capacity) {
+      atomic_add(&cursor->dropped, 1);
+      return atomic_store(&cell.entry, kDropped);
+    }
+    LogEntry* target = entry(sequence);
+    *target = value;
+    for (uint32_t word = 0; word < source_words; ++word)
+      source_bits(target)[word] = sources ? sources[word] : 0;
+    system_fence();
+    atomic_store(&target->ready, sequence + 1);
+    atomic_store(&cell.entry, sequence + 1);
+  }
+
+  KVC_HD void repeat(const LogCell& cell) const {
+    uint64_t ready;
+    do ready = atomic_load(&cell.entry);  // the finder waits for nothing, so this ends
+    while (ready == 0);
+    system_fence();
+    atomic_add(ready == kDropped ? &cursor->dropped : &entry(ready - 1)->count, 1);
+  }
+};
+
+}  // namespace kvcanary::guard
