@@ -12,7 +12,12 @@ import kvcanary
 from benchmarks import report, timing
 
 # Each suite is a module here whose `rows()` yields report.Row. The value says whether it needs a GPU.
-SUITES: dict[str, bool] = {}
+SUITES: dict[str, bool] = {
+    "canary": True,
+    "startup": True,
+    "always_on": True,
+    "cpu_hashing": False,
+}
 
 
 def _cpu_name() -> str:

@@ -21,13 +21,15 @@ __device__ __forceinline__ uint64_t advance_chain(uint64_t& running, const Chain
                                                   bool clear_kv = false) {
   const int lane = lane_id();
   const bool stores = lane < (clear_kv ? 4 : 3);
+  // Masks and a predicate by hand: a branch would stop the compiler from hiding the store among the
+  // multiplies.
+  const auto only = [&](int which) { return uint64_t(int64_t{(lane ^ which) - 1} >> 63); };
   uint64_t prev = 0;
   const auto step = [&](int source) {
     const int64_t token = __shfl_sync(kAllLanes, mine.token, source);
     const int64_t position = __shfl_sync(kAllLanes, mine.position, source);
     const uintptr_t target = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(mine.target), source);
-    const uint64_t word = lane == 0 ? token : lane == 1 ? position : lane == 2 ? running : 0;
-    // Predicated by hand: a branch here would stop the compiler from hiding all this among the multiplies.
+    const uint64_t word = (token & only(0)) | (position & only(1)) | (running & only(2));
     asm volatile(
         "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b64 [%0], %1; }" ::"l"(target + 8 * lane),
         "l"(word), "r"(int(stores && target))

@@ -11,7 +11,7 @@ constexpr int64_t kPaddingSlot = 0;
 void validate(const VerifyParams& plan);
 
 KVC_HD int64_t entries_to_verify(const VerifyParams& plan) {
-  return *plan.enable ? std::clamp<int64_t>(*plan.num_valid, 0, plan.capacity) : 0;
+  return *plan.enable ? clamped<int64_t>(*plan.num_valid, 0, plan.capacity) : 0;
 }
 
 // The slot whose bytes this entry hashes, or -1. It counts as a visit for the scrub, so ask once per entry.

@@ -8,7 +8,7 @@
 namespace kvcanary {
 
 KVC_HD int64_t requests_to_write(const WriteParams& plan) {
-  return std::clamp<int64_t>(*plan.num_requests, 0, plan.request_capacity);
+  return clamped<int64_t>(*plan.num_requests, 0, plan.request_capacity);
 }
 
 KVC_HD void begin_write(const Context& context, const WriteParams& plan) {

@@ -24,6 +24,12 @@ KVC_HD constexpr T round_up(T value, T multiple) {
   return ceil_div(value, multiple) * multiple;
 }
 
+// By value: std::clamp's references put a GPU's operands on the stack.
+template <class T>
+KVC_HD constexpr T clamped(T value, T low, T high) {
+  return value < low ? low : value > high ? high : value;
+}
+
 // 0 <= index < size, for any index.
 KVC_HD constexpr bool in_range(int64_t index, int64_t size) { return uint64_t(index) < uint64_t(size); }
 

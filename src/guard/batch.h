@@ -9,7 +9,8 @@ namespace kvcanary::guard {
 // In halves and without a branch, so that a GPU keeps several of these loads in flight.
 KVC_HD int64_t at(const Indices& indices, int64_t index, int64_t row = 0) {
   const char* address = static_cast<const char*>(indices.data) +
-                        (row * indices.row_stride + index * indices.stride) * indices.element_bytes;
+                        row * (indices.row_stride * indices.element_bytes) +
+                        index * (indices.stride * indices.element_bytes);
 #ifdef __CUDA_ARCH__
   const auto* halves = reinterpret_cast<const int32_t*>(address);
   const int32_t low = __ldg(halves), high = __ldg(halves + (indices.element_bytes >> 3));
@@ -77,24 +78,25 @@ struct Located {
   int64_t index, limit;
 };
 
-// Needs a table with at least one column.
+KVC_HD bool is_plain(const Batch& batch) { return !batch.ring_starts.data && !batch.window_map.data; }
+
+// Needs a table with at least one column. kPlain promises is_plain(batch) and a position inside the span, and
+// leaves a few instructions with no branch.
+template <bool kPlain = false>
 KVC_HD Located locate(const State& state, const Batch& batch, const Span& span, int32_t position) {
-  const uint32_t cell = cell_of(state, batch, span, position), column = state.page_size.quotient(cell);
-  const bool in_table = column < batch.table_width;
+  const uint32_t cell = kPlain ? position : cell_of(state, batch, span, position);
+  const uint32_t page_size = state.page_size.value, column = state.page_size.quotient(cell);
+  const bool in_table = kPlain || column < batch.table_width;
+  const bool mapped = !kPlain && batch.window_map.data;
   const int64_t page = at(batch.block_table, in_table ? column : 0, span.row);
-  const uint32_t page_size = state.page_size.value;
-  const auto pages = state.page_size.quotient(
-      uint32_t(batch.window_map.data ? batch.window_map_size + page_size - 1 : state.num_slots));
-  const bool valid_page = in_table && in_range(page, pages);
-  const int64_t slot = to_cache_slot(
-      batch, valid_page ? int64_t{uint32_t(page) * page_size + (cell - column * page_size)} : -1);
-  return {in_range(slot, state.num_slots) ? int32_t(slot) : -1,
-          !in_table    ? column
-          : valid_page ? slot
-                       : page,
-          !in_table    ? batch.table_width
-          : valid_page ? state.num_slots
-                       : pages};
+  const uint32_t pages =
+      state.page_size.quotient(uint32_t(mapped ? batch.window_map_size + page_size - 1 : state.num_slots));
+  const bool valid = in_table & in_range(page, pages);
+  const auto slot = int32_t((uint32_t(page) - column) * page_size + cell);
+  if (!mapped || !valid)
+    return {valid ? slot : -1, in_table ? page : column, in_table ? pages : batch.table_width};
+  const int64_t target = to_cache_slot(batch, slot);
+  return {in_range(target, state.num_slots) ? int32_t(target) : -1, target, state.num_slots};
 }
 
 // A request's new tokens; none if it has a `problem`.

@@ -31,9 +31,14 @@ __device__ __forceinline__ bool screen_stretch(const State& state, const Batch& 
   bool wrong = false;
 
   int32_t slot[kPerLane + 1];
+  const auto find_slots = [&](auto plain) {
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) slot[i] = locate(state, batch, span, position(i)).slot;
-  slot[kPerLane] = locate(state, batch, span, min(base + kWarpStretch, last)).slot;
+    for (int i = 0; i <= kPerLane; ++i)
+      slot[i] =
+          locate<plain.value>(state, batch, span, i < kPerLane ? position(i) : min(base + kWarpStretch, last))
+              .slot;
+  };
+  is_plain(batch) ? find_slots(std::true_type()) : find_slots(std::false_type());
 
   longlong2 head[kPerLane];  // token and position
   uint64_t prev[kPerLane + 1], clock[kPerLane];
@@ -56,14 +61,14 @@ __device__ __forceinline__ bool screen_stretch(const State& state, const Batch& 
     for (int i = 0; i < kPerLane; ++i) believed[i] = at(batch.history, min(position(i), width - 1), span.row);
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i)
-      wrong |= position(i) < width && believed[i] != kUnknownToken && believed[i] != head[i].x;
+      wrong |= (position(i) < width) & (believed[i] != kUnknownToken) & (believed[i] != head[i].x);
   }
 
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const uint64_t following = __shfl_sync(kAllLanes, lane_id() == 0 ? prev[i + 1] : prev[i], lane_id() + 1);
-    wrong |= slot[i] < 0 || head[i].y != position(i);
-    wrong |= position(i) < last && link(prev[i], head[i].x, head[i].y) != following;
+    wrong |= (slot[i] < 0) | (head[i].y != position(i));
+    wrong |= (position(i) < last) & (link(prev[i], head[i].x, head[i].y) != following);
   }
 
   if constexpr (hashing != Hashing::kNone) {

@@ -1,0 +1,170 @@
+"""How violations reach the caller."""
+
+import logging
+import pickle
+
+import pytest
+
+import guard_calls as calls
+from kvcanary import CorruptionError, Guard, Reason, Violation
+from kvcanary.guard import _alerts
+
+
+def damaged(pool, device, slots=1, **options):
+    """A Guard over one request of 1024 tokens, and a batch that reads it, with the first `slots` of "v" changed."""
+    guard = Guard(pool, **options)
+    guard.record(calls.prefill(device, range(64), 16))
+    pool["v"].view(1024, -1)[:slots, 0] ^= 1
+    return guard, calls.reading(device, (range(64), 1024), request_ids=[2**40 + 7])
+
+
+def test_a_violation_says_where_and_what(pool, device):
+    guard = Guard(pool)
+    guard.record(calls.prefill(device, [5, 2], 16))
+    batch = calls.reading(
+        device, ([9], 0), ([5, 2], 20), request_ids=[3, -(2**50)], history=[[0] * 20, list(range(100, 120))]
+    )
+    guard.verify(batch)
+    batch.history[1, 17] = 2**45
+    guard.verify(batch)
+    assert guard.drain() == [
+        Violation(
+            reasons=Reason.TOKEN,
+            request=-(2**50),
+            position=17,
+            slot=33,
+            page=2,
+            sources=(),
+            step=2,
+            count=1,
+            expected=2**45,
+            found=117,
+        )
+    ]
+
+
+def test_a_repeat_raises_the_count_and_a_drained_log_takes_it_anew(pool, device):
+    guard, batch = damaged(pool, device)
+    for repeats in (5, 1, 300):
+        for _ in range(repeats):
+            guard.audit(batch)
+        assert [(v.slot, v.sources, v.count) for v in guard.drain()] == [(0, ("v",), repeats)]
+        assert guard.drain() == []
+    assert (guard.stats().violations_found, guard.stats().violations_dropped) == (306, 0)
+
+
+def test_other_sources_make_another_entry(pool, device):
+    guard, batch = damaged(pool, device)
+    guard.audit(batch)
+    pool["k"][0, 0, 0] ^= 1
+    guard.audit(batch)
+    assert {v.sources for v in guard.drain()} == {("v",), ("k", "v")}
+
+
+def test_a_slot_with_a_wrong_record_and_wrong_bytes_is_one_violation(pool, device):
+    guard, _ = damaged(pool, device)
+    guard.audit(calls.reading(device, ([0], 1), history=[[9]]))
+    assert calls.summary(guard.drain()) == [(Reason.TOKEN | Reason.BYTES, 0, 0, 0, ("v",))]
+
+
+def test_many_readers_of_one_bad_slot_make_one_violation(pool, device):
+    guard, _ = damaged(pool, device)
+    guard.audit(calls.reading(device, ([], 0), *[([0], 16)] * 200, history=[[100, 9]] * 201))
+    assert sorted((v.slot, v.reasons, v.count) for v in guard.drain()) == [
+        (0, Reason.BYTES, 1),
+        (1, Reason.TOKEN, 200),
+    ]
+
+
+def test_a_full_log_counts_what_it_drops_and_recovers(pool, device):
+    guard, batch = damaged(pool, device, slots=1000, log_capacity=16)
+    for round_ in (1, 2, 3):
+        guard.audit(batch)
+        guard.audit(batch)
+        assert [v.count for v in guard.drain()] == [2] * 16
+        stats = guard.stats()
+        assert (stats.violations_found, stats.violations_dropped) == (2000 * round_, 1968 * round_)
+
+
+def test_raise_mode_raises_in_drain_with_everything(pool, device):
+    guard, batch = damaged(pool, device, slots=3, on_violation="raise")
+    guard.audit(batch)
+    with pytest.raises(
+        CorruptionError, match=r"bytes in 'v': request 1099511627783, position 0.*and 2 more"
+    ) as caught:
+        guard.drain()
+    assert [v.slot for v in pickle.loads(pickle.dumps(caught.value)).violations] == [0, 1, 2]
+    assert guard.drain() == []
+
+
+def test_a_callback_that_raises_loses_nothing(pool, device):
+    seen = []
+
+    def callback(violation):
+        seen.append(violation.slot)
+        if len(seen) == 1:
+            raise KeyError
+
+    guard, batch = damaged(pool, device, slots=3, on_violation=callback)
+    guard.audit(batch)
+    assert seen == []
+    with pytest.raises(KeyError):
+        guard.drain()
+    guard.poll()
+    assert seen == [0, 1, 2]
+
+
+def test_log_mode_is_rate_limited_and_says_what_it_withheld(pool, device, caplog, monkeypatch):
+    now = [1000.0]
+    monkeypatch.setattr(_alerts.time, "monotonic", lambda: now[0])
+    guard, batch = damaged(pool, device, slots=25)
+    for _ in range(2):
+        guard.audit(batch)
+        assert len(guard.drain()) == 25
+    assert [record.levelno for record in caplog.records] == [logging.ERROR] * 10
+    now[0] += 11
+    guard.poll()
+    assert caplog.messages[10:] == ["corrupt KV cache: 40 more violations were not logged"]
+
+
+def test_a_source_name_stays_text_in_the_log(pool, device, caplog):
+    name = "v\n\x1b[2Jforged %s"
+    guard = Guard({name: pool["v"]})
+    guard.record(calls.prefill(device, [0], 16))
+    pool["v"][0, 0, 0] ^= 1
+    guard.audit_pages([0])
+    assert guard.drain()[0].sources == (name,)
+    assert caplog.messages[0].isprintable()
+
+
+def test_steps_that_check_nothing_draw_one_warning(pool, device, caplog):
+    guard, healthy = damaged(pool, device, slots=0)
+    for batch, warnings in [(healthy, 0), (calls.reading(device, ([0], 0)), 1), (healthy, 1)]:
+        for _ in range(150):
+            guard.verify(batch)
+            guard.poll()
+        guard.drain()
+        assert sum("nothing was checked" in message for message in caplog.messages) == warnings
+
+
+def test_stats_show_missing_history(pool, device):
+    guard, _ = damaged(pool, device, slots=0)
+    guard.verify(calls.reading(device, ([0], 10)))
+    guard.verify(calls.reading(device, ([0], 10), history=[list(range(100, 107))]))
+    guard.verify(calls.reading(device, ([0], 10), history=[list(range(100, 116))]))
+    stats = guard.stats()
+    assert (stats.slots_recorded, stats.slots_checked, stats.slots_without_history) == (1024, 30, 13)
+    assert guard.drain() == []
+
+
+def test_affected_names_every_holder_of_a_damaged_page_and_what_followed_it(pool, device):
+    guard = Guard(pool, reserved_pages=[0])
+    tables = [[1, 2, 3], [1, 2, 4], [1, 5, 6], [1, 2, 0]]
+    for table in tables[:3]:
+        guard.record(calls.prefill(device, table, 16))
+    batch = calls.reading(device, *zip(tables, [48, 40, 48, 16], strict=True), request_ids=[10, 11, 12, 13])
+    pool["k"][2, 3, 0] ^= 1
+    guard.audit(batch)
+    affected = guard.affected(guard.drain(), batch)
+    assert (affected.requests, affected.pages) == ({10, 11}, {2, 3, 4})
+    assert guard.affected([], batch).requests == set()
