@@ -7,8 +7,8 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarp;
+constexpr int kReducersPerMultiprocessor = 5;
 constexpr int kPackBytes = 16;
-constexpr int kPacksPerLane = kSegmentBytes / (kWarp * kPackBytes);
 
 __device__ float warp_max(float value) {
   for (int step = kWarp / 2; step > 0; step /= 2)
@@ -25,6 +25,7 @@ __device__ float warp_sum(float value) {
 template <bool kWhole, class Op, class Logit>
 __device__ Partial reduce_segment(const Op& op, const Logit* logits, int count, double temperature) {
   constexpr int kSize = kPackBytes / sizeof(Logit);
+  constexpr int kPacksPerLane = Op::kSegment / (kWarp * kSize);
   using Loaded = Pack<Logit, kSize>;
   const auto column = [](int pack, int item) { return (pack * kWarp + lane_id()) * kSize + item; };
   Loaded packs[kPacksPerLane];
@@ -35,10 +36,12 @@ __device__ Partial reduce_segment(const Op& op, const Logit* logits, int count, 
   if constexpr (kWhole) {
     Loaded::fits(logits) ? load_whole(true) : load_whole(false);
   } else {
-    // Repeating the last logit leaves the peak as it is.
+    // Repeating a logit leaves the peak as it is.
+    const Logit filler = logits[0];
 #pragma unroll
     for (int i = 0; i < kPacksPerLane * kSize; ++i) {
-      packs[i / kSize].items[i % kSize] = logits[min(column(i / kSize, i % kSize), count - 1)];
+      const int at = column(i / kSize, i % kSize);
+      packs[i / kSize].items[i % kSize] = at < count ? logits[at] : filler;
     }
   }
 
@@ -60,7 +63,9 @@ __device__ Partial reduce_segment(const Op& op, const Logit* logits, int count, 
 
 // A warp for each segment.
 template <class Op>
-__global__ __launch_bounds__(kThreads) void reduce_kernel(const __grid_constant__ Op op, int64_t first_row) {
+__global__ __launch_bounds__(kThreads,
+                             kReducersPerMultiprocessor) void reduce_kernel(const __grid_constant__ Op op,
+                                                                            int64_t first_row) {
   const int64_t row = first_row + blockIdx.y;
   const int64_t segment = grid_thread() / kWarp;
   if (segment >= op.segments) return;

@@ -31,7 +31,8 @@ struct Pack {
     return bits_as<Pack>(word);
   }
 
-  __device__ void store(T* address) const { *reinterpret_cast<Word*>(address) = bits_as<Word>(*this); }
+  // The compiler splits a plain assignment into one store for each item.
+  __device__ void store(T* address) const { __stwb(reinterpret_cast<Word*>(address), bits_as<Word>(*this)); }
 };
 
 }  // namespace kvcanary::logits

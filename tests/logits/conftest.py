@@ -10,7 +10,3 @@ def dtype(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
-
-
-def pytest_configure(config):
-    config.addinivalue_line("markers", "large: needs many GB, or is too slow for compute-sanitizer")
