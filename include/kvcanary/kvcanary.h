@@ -2,6 +2,7 @@
 #pragma once
 
 #include "kvcanary/canary.h"
+#include "kvcanary/compress.h"
 #include "kvcanary/core.h"
 #include "kvcanary/guard.h"
 #include "kvcanary/logits.h"

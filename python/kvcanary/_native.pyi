@@ -73,3 +73,21 @@ class Guard:
     def take(self) -> list[tuple[int, int | None, int, int, list[int], int, int, int, int]]: ...
     def publish_stats(self) -> None: ...
     def stats(self) -> dict[str, int]: ...
+
+PLAN_ROW_BYTES: int
+PLAN_NEGATIVE_LENGTH: int
+PLAN_EXTEND_PAST_SEQ: int
+PLAN_LENGTH_PAST_32_BITS: int
+PLAN_OVER_CAPACITY: int
+
+def plan_prefill(
+    extend_lens: Tensor,
+    seq_lens: Tensor,
+    compress_plan: Tensor,
+    write_plan: Tensor,
+    compress_ratio: int,
+    overlap: bool,
+    pad: bool,
+    status: Tensor | None,
+    /,
+) -> tuple[int, int]: ...

@@ -4,6 +4,7 @@ namespace kvcanary::bindings {
 
 void bind_canary(py::module_& module);
 void bind_guard(py::module_& module);
+void bind_compress(py::module_& module);
 void bind_logits(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
@@ -16,6 +17,7 @@ PYBIND11_MODULE(_native, module) {
   module.def("check_gpu", [](int ordinal) { check(check_device({DeviceKind::kCuda, ordinal})); });
   bind_canary(module);
   bind_guard(module);
+  bind_compress(module);
   bind_logits(module);
 }
 

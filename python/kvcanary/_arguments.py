@@ -1,0 +1,41 @@
+"""Argument checks. Each error names the argument, what was expected and what came."""
+
+import operator
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+
+def expect_tensor(value: object, name: str) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
+
+
+def expect_shape(value: Tensor, name: str, *shape: int | str) -> None:
+    """A string stands for any size."""
+    expect_tensor(value, name)
+    sizes = zip(shape, value.shape, strict=False)
+    if value.ndim != len(shape) or any(not isinstance(want, str) and want != got for want, got in sizes):
+        raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
+
+
+def expect_integer(value: int, name: str, least: int, most: int = 2**63 - 1) -> None:
+    if not hasattr(value, "__index__"):
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
+    if not least <= operator.index(value) <= most:
+        bounds = f"{least} or more" if value < least and most == 2**63 - 1 else f"{least} to {most}"
+        raise ValueError(f"{name}: expected {bounds}, got {value}")
+
+
+def integers(values: Tensor | Sequence[int], name: str) -> Tensor:
+    """An int64 vector, on the device of `values` or the CPU."""
+    if not isinstance(values, Tensor):
+        try:
+            return torch.tensor([operator.index(value) for value in values], dtype=torch.int64, device="cpu")
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"{name}: expected a tensor or a sequence of int64 values ({error})") from None
+    if values.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name}: expected dtype int64 or int32, got {values.dtype}")
+    expect_shape(values, name, "any")
+    return values.long()

@@ -1,0 +1,76 @@
+// The planner's rules, for both back ends.
+#pragma once
+
+#include "common/backend.h"
+#include "common/portable.h"
+#include "kvcanary/compress.h"
+
+namespace kvcanary::compress {
+
+PlanCounts run_plan(Cpu cpu, const PlanPrefillParams& params);
+PlanCounts run_plan(Cuda cuda, const PlanPrefillParams& params);
+
+constexpr int64_t kMaxLength = UINT32_MAX;
+
+// The most tokens in a batch. Their ragged_ids stay under the one that marks an unused row.
+KVC_HD uint64_t token_limit(const PlanPrefillParams& params) {
+  return params.capacity < kMaxLength ? params.capacity : kMaxLength;
+}
+
+// One request's first PlanFault, or 0.
+KVC_HD int32_t length_fault(int64_t extend, int64_t seq) {
+  if (uint64_t(extend) <= uint64_t(seq) && uint64_t(seq) <= uint64_t{kMaxLength}) return 0;
+  if (extend < 0 || seq < 0) return kPlanNegativeLength;
+  return extend > seq ? kPlanExtendPastSeq : kPlanLengthPast32Bits;
+}
+
+// A request's rows in either plan are evenly spaced tokens: first, first + step, ...
+struct Run {
+  uint32_t first;  // counted from the request's first new token
+  uint32_t count;
+};
+
+struct Runs {
+  Run compress, write;
+};
+
+struct Request {
+  uint32_t batch_id;
+  uint32_t first_ragged_id;
+  uint32_t prefix;  // seq - extend
+};
+
+class Rules {
+ public:
+  explicit Rules(const PlanPrefillParams& params)
+      : ratio(uint32_t(params.compress_ratio)),
+        span_(ratio << params.overlap),
+        shift_(ratio & (ratio - 1) ? -1 : __builtin_ctz(ratio)) {}
+
+  KVC_HD Runs runs(uint32_t extend, uint32_t seq) const {
+    const uint32_t prefix = seq - extend;
+    const uint32_t groups_before = whole_groups(prefix), groups_after = whole_groups(seq);
+    const uint32_t lookback = span_ - ratio;
+    const uint32_t kept_from = std::max(std::max(groups_after * ratio, lookback) - lookback, prefix);
+    return {{ratio - 1 - (prefix - groups_before * ratio), groups_after - groups_before},
+            {kept_from - prefix, seq - kept_from}};
+  }
+
+  KVC_HD PlanRow row(const Request& request, uint32_t token) const {
+    const uint32_t last = span_ - 1;
+    return {request.first_ragged_id + token, request.batch_id, request.prefix + token,
+            last - std::min(token, last)};
+  }
+
+  uint32_t ratio;
+
+ private:
+  KVC_HD uint32_t whole_groups(uint32_t tokens) const {
+    return shift_ >= 0 ? tokens >> shift_ : tokens / ratio;
+  }
+
+  uint32_t span_;
+  int shift_;  // log2(ratio), or -1 if that is not whole
+};
+
+}  // namespace kvcanary::compress
