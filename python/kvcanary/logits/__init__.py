@@ -1,5 +1,20 @@
 """From hidden states or raw logits to what a server returns: softcap, logprobs and the logits processor."""
 
+from kvcanary.logits._logprobs import LogprobRequest, Logprobs
+from kvcanary.logits._modes import Decode, FullLogits, ItemScoring, Prefill
 from kvcanary.logits._ops import softcap, softcap_, token_logprobs
+from kvcanary.logits._processor import LogitsOutput, LogitsProcessor
 
-__all__ = ["softcap", "softcap_", "token_logprobs"]
+__all__ = [
+    "Decode",
+    "FullLogits",
+    "ItemScoring",
+    "LogitsOutput",
+    "LogitsProcessor",
+    "LogprobRequest",
+    "Logprobs",
+    "Prefill",
+    "softcap",
+    "softcap_",
+    "token_logprobs",
+]

@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_compiling
 
 from kvcanary import _native
+from kvcanary._arguments import expect_tensor
 
 
 def softcap_(x: Tensor, cap: float) -> Tensor:
@@ -50,8 +51,8 @@ def token_logprobs(
     `logits` is [rows, vocab], `targets` and the result are [rows] or [rows, k], and `temperature` is a number
     or a tensor [rows]. A target outside the vocabulary, such as -1 for padding, gives NaN.
     """
-    _expect_tensor(logits, "logits")
-    _expect_tensor(targets, "targets")
+    expect_tensor(logits, "logits")
+    expect_tensor(targets, "targets")
     each = None
     if isinstance(temperature, Tensor):
         each = temperature.detach().float()
@@ -63,14 +64,9 @@ def token_logprobs(
     return _token_logprobs(logits, targets, cap, temperature, each)
 
 
-def _expect_tensor(value: object, name: str) -> None:
-    if not isinstance(value, Tensor):
-        raise TypeError(f"{name}: expected a torch.Tensor, got {type(value).__name__}")
-
-
 def _softcap_result(x: Tensor, vocab_size: int | None) -> Tensor:
     """Room for the result. Bad arguments get a harmless shape here and their error from the native module."""
-    _expect_tensor(x, "x")
+    expect_tensor(x, "x")
     width = math.prod(x.shape[::2] if x.ndim == 3 else x.shape[-1:])
     if isinstance(vocab_size, (int, torch.SymInt, Integral)) and 0 <= vocab_size <= width:
         width = vocab_size

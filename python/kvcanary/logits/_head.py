@@ -1,0 +1,64 @@
+"""The LM head's product."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+
+from kvcanary._arguments import expect_shape
+
+HeadLike = Tensor | Callable[[Tensor], Tensor]
+
+# An fp32 copy of a whole head would be larger than the logits that chunks keep small.
+_UPCAST_ELEMENTS = 2**24
+
+
+class Head:
+    def __init__(self, head: HeadLike, bias: Tensor | None, hidden_size: int, fp32_product: bool) -> None:
+        self._biases = [] if bias is None else [bias]
+        # nn.Linear's forward cannot give an fp32 product. Subclasses may do more, so they are called.
+        if fp32_product and type(head) is nn.Linear:
+            self._biases += [] if head.bias is None else [head.bias]
+            head = head.weight
+        elif isinstance(head, nn.Embedding):
+            head = head.weight
+        if isinstance(head, Tensor):
+            expect_shape(head, "head", "vocab", hidden_size)
+            if not head.is_floating_point():
+                raise TypeError(
+                    f"head: expected a floating-point weight or a callable, got dtype {head.dtype}"
+                )
+        elif not callable(head):
+            raise TypeError(f"head: expected a weight or a callable, got {type(head).__name__}")
+        self._head = head
+        self._fp32 = fp32_product
+
+    def __call__(self, rows: Tensor) -> Tensor:
+        """[len(rows), this rank's share of the vocabulary]."""
+        head = self._head
+        if not isinstance(head, Tensor):
+            logits = head(rows.float() if self._fp32 else rows)
+            expect_shape(logits, "the head's result", rows.shape[0], "vocab")
+            logits = logits if logits.stride(1) == 1 else logits.contiguous()
+        elif self._fp32:
+            logits = _fp32_product(rows, head)
+        else:
+            logits = rows.to(head.dtype) @ head.T
+        for bias in self._biases:
+            expect_shape(bias, "bias", logits.shape[1])
+            # What a callable returned is not ours to change.
+            logits = logits.add_(bias) if isinstance(head, Tensor) else logits + bias.to(logits.dtype)
+        return logits
+
+
+def _fp32_product(rows: Tensor, weight: Tensor) -> Tensor:
+    if weight.dtype == torch.float32:
+        return rows.float() @ weight.T
+    if rows.is_cuda and rows.dtype == weight.dtype:
+        return torch.mm(rows, weight.T, out_dtype=torch.float32)
+    rows = rows.float()
+    logits = rows.new_empty(rows.shape[0], weight.shape[0])
+    step = max(_UPCAST_ELEMENTS // max(weight.shape[1], 1), 1)
+    for first in range(0, weight.shape[0], step):
+        logits[:, first : first + step] = rows @ weight[first : first + step].float().T
+    return logits
