@@ -17,6 +17,9 @@ SUITES: dict[str, bool] = {
     "startup": True,
     "always_on": True,
     "cpu_hashing": False,
+    "planner": True,
+    "logits": True,
+    "logits_cpu": False,
 }
 
 
