@@ -9,14 +9,9 @@
 
 namespace kvcanary {
 
-#ifndef KVC_STAGE_BYTES
-#define KVC_STAGE_BYTES 256
-#endif
-#ifndef KVC_STAGES
-#define KVC_STAGES 2
-#endif
-constexpr uint32_t kStageBytes = KVC_STAGE_BYTES;
-constexpr int kStages = KVC_STAGES;
+// On an H100, 128-byte stages read more slowly, and one stage of 512 leaves a short launch waiting.
+constexpr uint32_t kStageBytes = 256;
+constexpr int kStages = 2;
 
 struct alignas(16) StagedRow {
   char stage[kStages][kStageBytes];
@@ -49,16 +44,30 @@ __device__ __forceinline__ void stage_piece(char* target, const char* source, bo
 template <int kGranule, bool kIrregular>
 __device__ __forceinline__ void stage_rows(StagedRow* rows, int stage, uint32_t first_byte) {
   constexpr int kPiecesPerRow = kStageBytes / kGranule;
-#pragma unroll(kIrregular ? 1 : kGranule == 16 ? kPiecesPerRow : 4)
-  for (int step = 0; step < kPiecesPerRow; ++step) {
-    const uint32_t piece = step * kWarp + lane_id();
-    StagedRow& row = rows[piece / kPiecesPerRow];
-    const uint32_t within = piece % kPiecesPerRow * kGranule;
-    const bool real = first_byte + within < row.bytes;
-    const uint32_t byte = real ? first_byte + within : 0;
-    const int64_t offset = kIrregular ? (real ? row.layout->offset_of(byte) : 0)
-                                      : byte + __umulhi(byte, row.run_reciprocal) * row.run_gap;
-    stage_piece<kGranule>(row.stage[stage] + within, row.start + offset, real);
+  // A group's addresses are all worked out before its first copy: the compiler moves no read of shared memory
+  // past a copy into it, so one at a time, each would wait for the last.
+  constexpr int kGroup = kIrregular ? 1 : kGranule == 16 ? kPiecesPerRow : 8;
+#pragma unroll 1
+  for (int first = 0; first < kPiecesPerRow; first += kGroup) {
+    const auto row_of = [&](int i) -> StagedRow& {
+      return rows[((first + i) * kWarp + lane_id()) / uint32_t{kPiecesPerRow}];
+    };
+    const auto within = [&](int i) {
+      return ((first + i) * kWarp + lane_id()) % uint32_t{kPiecesPerRow} * kGranule;
+    };
+    const char* source[kGroup];
+    bool real[kGroup];
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i) {
+      const StagedRow& row = row_of(i);
+      real[i] = first_byte + within(i) < row.bytes;
+      const uint32_t byte = real[i] ? first_byte + within(i) : 0;
+      source[i] = row.start + (kIrregular ? row.layout->offset_of(byte)
+                                          : byte + __umulhi(byte, row.run_reciprocal) * row.run_gap);
+    }
+#pragma unroll
+    for (int i = 0; i < kGroup; ++i)
+      stage_piece<kGranule>(row_of(i).stage[stage] + within(i), source[i], real[i]);
   }
 }
 
@@ -97,7 +106,7 @@ class RowStager {
     __syncwarp();
   }
 
-  __device__ uint32_t stages() const { return ceil_div(longest_, kStageBytes); }
+  __device__ int stages() const { return ceil_div(longest_, kStageBytes); }
 
   // Starts fetching stage `index`. Past the end it commits an empty group, which keeps wait()'s count right.
   __device__ void fetch(uint32_t index) {

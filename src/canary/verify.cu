@@ -7,7 +7,7 @@ namespace {
 
 // A block takes `tile` entries at a time, whole warps of them, so that each run of 32 reports in order.
 template <bool kHash>
-__global__ void __launch_bounds__(kHashThreads)
+__global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     verify_kernel(const __grid_constant__ Context context, const __grid_constant__ VerifyParams plan,
                   int tile) {
   const int64_t count = entries_to_verify(plan);

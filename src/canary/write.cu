@@ -55,7 +55,7 @@ __device__ void write_digests(const Context& context, const WriteParams& plan, i
 }
 
 // The first blocks walk the chains, which take longest; each of the rest hashes a tile of tokens.
-__global__ void __launch_bounds__(kHashThreads)
+__global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     write_kernel(const __grid_constant__ Context context, const __grid_constant__ WriteParams plan,
                  unsigned chain_blocks) {
   const int64_t requests = requests_to_write(plan);

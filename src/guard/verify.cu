@@ -9,14 +9,8 @@
 namespace kvcanary::guard {
 namespace {
 
-#ifndef KVC_PER_LANE
-#define KVC_PER_LANE 4
-#endif
-#ifndef KVC_SCREEN_THREADS
-#define KVC_SCREEN_THREADS 128
-#endif
-constexpr int kScreenThreads = KVC_SCREEN_THREADS;
-constexpr int kPerLane = KVC_PER_LANE;  // records in flight
+constexpr int kScreenThreads = 128;
+constexpr int kPerLane = 4;  // records in flight
 constexpr int kWarpStretch = kPerLane * kWarp;
 constexpr int kBlockStretch = kPerLane * kScreenThreads;
 
