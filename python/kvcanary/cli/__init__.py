@@ -2,6 +2,7 @@
 
 import typer
 
+from kvcanary.cli.drill import drill
 from kvcanary.cli.info import info
 
 __all__ = ["main"]
@@ -14,6 +15,7 @@ def _root() -> None:
     """Catch a corrupt KV cache in an LLM serving engine."""
 
 
+app.command()(drill)
 app.command()(info)
 
 

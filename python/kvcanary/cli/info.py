@@ -11,14 +11,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvcanary import _native
-
-
-def _gpu_problem(ordinal: int) -> str | None:
-    try:
-        _native.check_gpu(ordinal)
-    except RuntimeError as error:
-        return str(error)
-    return None
+from kvcanary.cli.devices import gpu_problem
 
 
 def _gpu(ordinal: int) -> dict[str, Any]:
@@ -28,12 +21,12 @@ def _gpu(ordinal: int) -> dict[str, Any]:
         "name": properties.name,
         "architecture": f"sm_{properties.major}{properties.minor}",
         "memory_bytes": properties.total_memory,
-        "problem": _gpu_problem(ordinal),
+        "problem": gpu_problem(ordinal),
     }
 
 
 def _why_no_gpu() -> str:
-    problem = _gpu_problem(0) if _native.cuda_version() else None
+    problem = gpu_problem(0) if _native.cuda_version() else None
     return problem or f"torch {torch.__version__} sees no GPU"
 
 

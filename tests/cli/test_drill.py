@@ -1,0 +1,46 @@
+import json
+
+import pytest
+from typer.testing import CliRunner
+
+import kvcanary
+from kvcanary._drill.engine import Engine
+from kvcanary.cli import app
+
+
+def drill(*arguments):
+    return CliRunner().invoke(app, ["drill", *arguments])
+
+
+def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device):
+    result = drill("--json", "--device", device.type)
+    report = json.loads(result.stdout)
+    assert [fault for fault in report["faults"] if not fault["caught"]] == []
+    assert [scenario for scenario in report["healthy"] if not scenario["silent"]] == []
+    assert [fault["number"] for fault in report["faults"]] == list(range(1, 29))
+    assert all(
+        fault["steps"] <= (128 if fault["number"] in (1, 2, 3, 4, 6, 7) else 1) for fault in report["faults"]
+    )
+    assert result.exit_code == 0
+
+
+def test_a_guard_that_checks_nothing_fails_the_drill(monkeypatch):
+    for call in ("verify", "audit", "audit_pages"):
+        monkeypatch.setattr(kvcanary.Guard, call, lambda *arguments: None)
+    result = drill("--device", "cpu", "--scrub-period", "2")
+    assert result.exit_code == 1
+    assert "5 of 28 faults caught, 0 of" in result.stdout
+
+
+def test_a_false_alarm_fails_the_drill(monkeypatch):
+    monkeypatch.setattr(Engine, "audit", lambda engine, request: engine.guard.audit_pages([15]))
+    result = drill("--device", "cpu", "--scrub-period", "2", "--json")
+    assert result.exit_code == 1
+    assert not any(scenario["silent"] for scenario in json.loads(result.stdout)["healthy"])
+
+
+@pytest.mark.parametrize(
+    "arguments", [("--device", "cuda:99"), ("--device", "[red]"), ("--scrub-period", "0")]
+)
+def test_bad_options(arguments):
+    assert drill(*arguments).exit_code == 2

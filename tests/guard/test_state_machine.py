@@ -1,0 +1,186 @@
+"""Healthy operations and faults in any order: each fault is caught in time, and nothing else is reported."""
+
+import random
+
+import pytest
+import torch
+from hypothesis import settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
+
+from kvcanary import Reason
+from simulation import NAMES, PAGE_SIZE, PAGES, Damage, Request, Simulation
+
+READ_FAULTS = (
+    Reason.TOKEN | Reason.POSITION | Reason.CHAIN | Reason.IDENTITY | Reason.UNWRITTEN | Reason.FREED
+)
+
+
+def slots_read(requests):
+    return {request.slot(p) for request in requests for p in range(len(request.tokens))}
+
+
+class Checked(Simulation):
+    def after_verify(self, requests, *, audited=False, violations=None):
+        """Exactly the damaged slots may be reported, and those that are overdue must be."""
+        read = slots_read(requests)
+        for slot, damage in self.damage.items():
+            damage.visits += not audited and slot // PAGE_SIZE in {other // PAGE_SIZE for other in read}
+        reported = set()
+        for violation in self.guard.drain() if violations is None else violations:
+            assert violation.reasons == Reason.BYTES
+            assert violation.slot in read
+            assert set(violation.sources) == self.damage[violation.slot].sources
+            assert (
+                next(r for r in requests if r.id == violation.request).slot(violation.position)
+                == violation.slot
+            )
+            reported.add(violation.slot)
+            if not audited:
+                self.damage[violation.slot].visits = 0
+        overdue = {
+            slot for slot, damage in self.damage.items() if audited or damage.visits >= self.scrub_period
+        }
+        assert overdue & read <= reported
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, device):
+        super().__init__()
+        self.device = device
+
+    @initialize(seed=st.integers(0, 2**32), scrub_period=st.sampled_from([1, 3, 8]))
+    def start(self, seed, scrub_period):
+        self.rng = random.Random(seed)
+        self.engine = Checked(self.device, self.rng, scrub_period)
+        self.guard = self.engine.guard
+        self.healthy(30)
+
+    @rule(count=st.integers(1, 12))
+    def healthy(self, count):
+        for name in self.rng.choices(Simulation.HEALTHY, k=count):
+            getattr(self.engine, name)()
+
+    @rule()
+    def offload_and_restore(self):
+        self.engine.relocate(through_host=True)
+
+    @rule()
+    def audit(self):
+        if request := self.engine.pick():
+            self.guard.audit(self.engine.batch({request: []}))
+            self.engine.after_verify([request], audited=True)
+
+    @rule(name=st.sampled_from(NAMES))
+    def flip_a_bit_and_keep_reading(self, name):
+        if not (request := self.engine.pick()):
+            return
+        slot = self.rng.choice(sorted(slots_read([request])))
+        before = self.engine.damage.get(slot, Damage(frozenset()))
+        if name not in before.sources:
+            row = self.engine.views[name][divmod(slot, PAGE_SIZE)].view(torch.uint8)
+            row[self.rng.randrange(len(row))] ^= 1 << self.rng.randrange(8)
+            self.engine.damage[slot] = Damage(before.sources | {name})
+        for _ in range(self.rng.randint(0, self.engine.scrub_period)):
+            self.engine.guarded_forward({request: []})
+
+    @rule(fault=st.sampled_from(["page", "identity", "token"]))
+    def read_what_is_not_ones_own(self, fault):
+        if not (victim := self.engine.pick()):
+            return
+        request = Request(-7, victim.identity, list(victim.tokens), pages=list(victim.pages))
+        position = self.rng.randrange(len(request.tokens))
+        if fault == "identity":
+            request.identity += 1
+        elif fault == "token":
+            request.tokens[position] += 9
+        elif others := sorted(
+            {page for r in self.engine.requests for page in r.pages[: len(r.tokens) // PAGE_SIZE]}
+        ):
+            request.pages[position // PAGE_SIZE] = self.rng.choice(others)
+        wrong = [
+            p
+            for p in range(len(request.tokens))
+            if self.engine.content[request.slot(p)] != request.content(p + 1)
+        ]
+        self.guard.audit(self.engine.batch({request: []}))
+        found = [v for v in self.guard.drain() if v.reasons != Reason.BYTES]
+        assert all(v.request == -7 and v.reasons in READ_FAULTS | Reason.BYTES for v in found)
+        assert {v.position for v in found} <= {*wrong, *(p + 1 for p in wrong)}
+        assert not wrong or request.slot(wrong[0]) in {v.slot for v in found}
+
+    @rule(
+        fault=st.sampled_from(
+            [
+                Reason.COLLISION,
+                Reason.MAPPING,
+                Reason.POSITION,
+                Reason.NON_FINITE,
+                Reason.STALE_BYTES,
+                Reason.FREED,
+                Reason.RANGE,
+                Reason.RESERVED_PAGE,
+            ]
+        )
+    )
+    def a_short_lived_request_goes_wrong(self, fault):
+        engine, page = self.engine, self.engine.new_page()
+        request, slot = Request(-7, 0, pages=[page]), page * PAGE_SIZE
+        work, overrides = {request: [5]}, {}
+        if fault == Reason.COLLISION:
+            work[Request(-8, 0, pages=[page])] = [6]
+        elif fault == Reason.MAPPING:
+            slot += 2
+            overrides = {"slots": [slot]}
+        elif fault == Reason.POSITION:
+            overrides = {"positions": [1]}
+        engine.write_bytes([slot])
+        if fault == Reason.NON_FINITE:
+            engine.views["k"][page, 0, self.rng.randrange(16)] = self.rng.choice([torch.nan, torch.inf])
+        self.guard.record(engine.batch(work, **overrides))
+        if fault == Reason.STALE_BYTES:
+            self.guard.record(engine.batch({request: [6]}))
+        elif fault == Reason.FREED:
+            self.guard.free_pages([page])
+        elif fault == Reason.RANGE:
+            request.pages, slot = [self.rng.choice([-1, PAGES])], None
+        elif fault == Reason.RESERVED_PAGE:
+            request.pages, slot = [0], 0
+        if fault in Reason.FREED | Reason.RANGE | Reason.RESERVED_PAGE:
+            request.tokens = [5]
+            self.guard.verify(engine.batch({request: []}))
+        assert [(v.reasons, v.request, v.slot) for v in self.guard.drain()] == [(fault, -7, slot)]
+
+    @invariant()
+    def nothing_else_is_reported(self):
+        assert self.guard.drain() == []
+        assert self.guard.stats().violations_dropped == 0
+
+
+def test_faults_among_healthy_operations(device):
+    run_state_machine_as_test(
+        lambda: Machine(device), settings=settings(max_examples=40, stateful_step_count=40)
+    )
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+def test_a_million_healthy_steps():
+    """A tape of 2,000 random steps among all the healthy operations, replayed 500 times with fresh KV bytes."""
+    rng, tape = random.Random(0), []
+    engine = Simulation(torch.device("cuda"), rng, scrub_period=8)
+    engine.run = tape.append
+    while engine.steps < 2000:
+        getattr(engine, rng.choice(Simulation.HEALTHY))()
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for work in tape:
+            work()
+    for _ in range(500):
+        graph.replay()
+    assert engine.guard.drain() == []
+    stats = engine.guard.stats()
+    print(stats)
+    assert stats.steps == 10**6
+    assert stats.slots_checked > 10**7
+    assert stats.bytes_checked > 72 * 10**6
