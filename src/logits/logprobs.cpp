@@ -41,7 +41,7 @@ void check(const TokenLogprobsParams& params) {
 
 int64_t token_logprobs_scratch_bytes(int64_t rows, int64_t columns) {
   if (rows < 0 || columns <= 0) return -1;
-  const int64_t segments = (columns - 1) / (logits::kSegmentBytes / sizeof(float)) + 1;
+  const int64_t segments = (columns - 1) / logits::kSegment + 1;
   int64_t bytes;
   return __builtin_mul_overflow(rows, segments * sizeof(logits::Partial), &bytes) ? -1 : bytes;
 }

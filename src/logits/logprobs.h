@@ -13,7 +13,7 @@ namespace kvcanary::logits {
 void run_logprobs(Cpu cpu, const TokenLogprobsParams& params);
 void run_logprobs(Cuda cuda, const TokenLogprobsParams& params);
 
-constexpr int kSegmentBytes = 4096;
+constexpr int kSegment = 1024;
 
 struct alignas(8) Partial {
   float peak;    // the largest logit, before the cap
@@ -55,7 +55,6 @@ struct Weigher {
 template <class LogitType, class CapType>
 struct Logprobs {
   using Logit = LogitType;
-  static constexpr int kSegment = kSegmentBytes / sizeof(Logit);
 
   TokenLogprobsParams params;
   int64_t segments;  // in a row
@@ -104,7 +103,7 @@ void with_logprobs(const TokenLogprobsParams& params, Body&& body) {
   with_float_type(params.logits_type, [&](auto logit) {
     with_cap(params.cap, [&](auto cap) {
       using Op = Logprobs<decltype(logit), decltype(cap)>;
-      body(Op{params, ceil_div<int64_t>(params.columns, Op::kSegment), cap});
+      body(Op{params, ceil_div<int64_t>(params.columns, kSegment), cap});
     });
   });
 }

@@ -5,7 +5,7 @@
 namespace kvcanary::logits {
 namespace {
 
-constexpr int64_t kSegmentsPerGrain = 32;
+constexpr int64_t kSegmentsPerGrain = 64;
 constexpr int64_t kResultsPerGrain = 2048;
 
 // The compiler may not reorder a floating-point reduction, so the loops keep this many running values.
@@ -27,9 +27,9 @@ KVC_HD float fold(const float* values, int count, float identity, Combine combin
 
 template <class Op>
 KVC_HD void reduce_segment(const Op* op, int64_t row, int64_t segment) {
-  const auto* logits = op->logits(row) + segment * Op::kSegment;
+  const auto* logits = op->logits(row) + segment * kSegment;
   const int count = op->segment_length(segment);
-  alignas(64) float values[Op::kSegment];
+  alignas(64) float values[kSegment];
   for (int i = 0; i < count; ++i) values[i] = widen(logits[i]);
   const float peak = fold(values, count, -INFINITY, [](float a, float b) { return a > b ? a : b; });
   const auto weigh = op->weigher(peak, op->temperature(row));

@@ -7,7 +7,7 @@ namespace {
 
 constexpr int kThreads = 128;
 constexpr int kWarps = kThreads / kWarp;
-constexpr int kReducersPerMultiprocessor = 5;
+constexpr int kReducersPerMultiprocessor = 8;
 constexpr int kPackBytes = 16;
 
 __device__ float warp_max(float value) {
@@ -25,7 +25,7 @@ __device__ float warp_sum(float value) {
 template <bool kWhole, class Op, class Logit>
 __device__ Partial reduce_segment(const Op& op, const Logit* logits, int count, double temperature) {
   constexpr int kSize = kPackBytes / sizeof(Logit);
-  constexpr int kPacksPerLane = Op::kSegment / (kWarp * kSize);
+  constexpr int kPacksPerLane = kSegment / (kWarp * kSize);
   using Loaded = Pack<Logit, kSize>;
   const auto column = [](int pack, int item) { return (pack * kWarp + lane_id()) * kSize + item; };
   Loaded packs[kPacksPerLane];
@@ -69,11 +69,11 @@ __global__ __launch_bounds__(kThreads,
   const int64_t row = first_row + blockIdx.y;
   const int64_t segment = grid_thread() / kWarp;
   if (segment >= op.segments) return;
-  const auto* logits = op.logits(row) + segment * Op::kSegment;
+  const auto* logits = op.logits(row) + segment * kSegment;
   const int count = op.segment_length(segment);
   const double temperature = op.temperature(row);
-  const Partial partial = count == Op::kSegment ? reduce_segment<true>(op, logits, count, temperature)
-                                                : reduce_segment<false>(op, logits, count, temperature);
+  const Partial partial = count == kSegment ? reduce_segment<true>(op, logits, count, temperature)
+                                            : reduce_segment<false>(op, logits, count, temperature);
   if (lane_id() == 0) op.partials(row)[segment] = partial;
 }
 

@@ -6,27 +6,30 @@ namespace kvcanary::logits {
 namespace {
 
 constexpr int kThreads = 128;
-constexpr int kPacksPerThread = 2;
 
 // The wider of the two types moves 16 bytes at a time.
 template <class Op>
 constexpr int kPackSize = 16 / std::max(sizeof(typename Op::In), sizeof(typename Op::Out));
 
+// 16-bit inputs need two loads in flight to reach the memory limit.
 template <class Op>
-constexpr int kTile = kThreads * kPacksPerThread * kPackSize<Op>;
+constexpr int kPacks = sizeof(typename Op::In) == 2 ? 2 : 1;
+
+template <class Op>
+constexpr int kTile = kThreads * kPacks<Op> * kPackSize<Op>;
 
 // A whole tile whose output is aligned.
 template <class Op, class In, class Out>
 __device__ void cap_packs(const Op& op, const In* input, Out* output) {
   constexpr int kSize = kPackSize<Op>;
-  Pack<In, kSize> loaded[kPacksPerThread];
+  Pack<In, kSize> loaded[kPacks<Op>];
   const bool aligned = Pack<In, kSize>::fits(input);
 #pragma unroll
-  for (int p = 0; p < kPacksPerThread; ++p) {
+  for (int p = 0; p < kPacks<Op>; ++p) {
     loaded[p] = Pack<In, kSize>::load(input + (p * kThreads + threadIdx.x) * kSize, aligned);
   }
 #pragma unroll
-  for (int p = 0; p < kPacksPerThread; ++p) {
+  for (int p = 0; p < kPacks<Op>; ++p) {
     Pack<Out, kSize> capped;
 #pragma unroll
     for (int i = 0; i < kSize; ++i) capped.items[i] = op(loaded[p].items[i]);
