@@ -38,13 +38,41 @@ KVC_HD void check_lengths(const PlanPrefillParams& params) {
               params.capacity > kMaxLength ? "the most for 32 bits" : "the plans' capacity", tokens);
 }
 
-// Rules::row for a run's first token, then two vector instructions for each further one.
-KVC_HD char* append(char* plan, const Rules& rules, const Request& request, Run run, uint32_t step) {
-  using Lanes = uint32_t __attribute__((vector_size(sizeof(PlanRow))));
-  const PlanRow first = rules.row(request, run.first);
+// Where the runs of a block of requests start. Working these out together vectorises, which matters when
+// requests are a few tokens each.
+struct Block {
+  static constexpr int kRequests = 64;
+
+  uint32_t extend[kRequests], compress_count[kRequests], write_count[kRequests];
+  PlanRow compress_first[kRequests], write_first[kRequests];  // ragged_id counts from the request's start
+
+  // Returns the block's tokens.
+  KVC_HD uint64_t load(const PlanPrefillParams& params, const Rules& rules, int64_t base, int count) {
+    uint64_t tokens = 0;
+    for (int i = 0; i < count; ++i) {
+      const uint32_t seq = uint32_t(params.seq_lens[base + i]);
+      tokens += extend[i] = std::min(uint32_t(params.extend_lens[base + i]), seq);
+      const Request request{uint32_t(base) + i, 0, seq - extend[i]};
+      const Runs runs = rules.runs(extend[i], seq);
+      compress_count[i] = runs.compress.count;
+      write_count[i] = runs.write.count;
+      compress_first[i] = rules.row(request, runs.compress.first);
+      write_first[i] = rules.row(request, runs.write.first);
+    }
+    return tokens;
+  }
+};
+
+using Lanes = uint32_t __attribute__((vector_size(sizeof(PlanRow))));
+
+// Steps from one row to the next with two vector instructions. window_len stops at 0.
+KVC_HD char* append(char* plan, const PlanRow& first, uint32_t first_ragged_id, uint32_t count,
+                    uint32_t step) {
   const Lanes floor = {0, 0, 0, step}, change = {step, 0, step, -step};
-  Lanes row = {first.ragged_id, first.batch_id, first.position, first.window_len};
-  for (const char* end = plan + uint64_t{run.count} * sizeof(row); plan != end; plan += sizeof(row)) {
+  Lanes row;
+  std::memcpy(&row, &first, sizeof(row));
+  row += Lanes{first_ragged_id};
+  for (const char* end = plan + count * sizeof(row); plan != end; plan += sizeof(row)) {
     std::memcpy(plan, &row, sizeof(row));
     row = (row > floor ? row : floor) + change;
   }
@@ -58,17 +86,17 @@ KVC_HD PlanCounts list_rows(const PlanPrefillParams params) {
   char* const compress_begin = static_cast<char*>(params.compress_plan);
   char* const write_begin = static_cast<char*>(params.write_plan);
   char *compress = compress_begin, *write = write_begin;
-  const uint32_t limit = uint32_t(token_limit(params));
   uint32_t tokens = 0;
-  for (int64_t i = 0; i < params.batch_size; ++i) {
-    // Lengths that change after the check, as pinned memory under a copy may, must not overrun the plans.
-    const uint32_t seq = uint32_t(params.seq_lens[i]);
-    const uint32_t extend = std::min(std::min(uint32_t(params.extend_lens[i]), seq), limit - tokens);
-    const Request request{uint32_t(i), tokens, seq - extend};
-    const Runs runs = rules.runs(extend, seq);
-    compress = append(compress, rules, request, runs.compress, rules.ratio);
-    write = append(write, rules, request, runs.write, 1);
-    tokens += extend;
+  Block block;
+  for (int64_t base = 0; base < params.batch_size; base += Block::kRequests) {
+    const int count = int(std::min<int64_t>(params.batch_size - base, Block::kRequests));
+    // Pinned memory may be under a copy, and that must not overrun the plans.
+    KVC_REQUIRE(tokens + block.load(params, rules, base, count) <= token_limit(params),
+                "extend_lens: expected lengths that hold still, got some that grew during the call");
+    for (int i = 0; i < count; tokens += block.extend[i++]) {
+      compress = append(compress, block.compress_first[i], tokens, block.compress_count[i], rules.ratio);
+      write = append(write, block.write_first[i], tokens, block.write_count[i], 1);
+    }
   }
   constexpr int64_t kRowBytes = sizeof(PlanRow);
   return {(compress - compress_begin) / kRowBytes, (write - write_begin) / kRowBytes};

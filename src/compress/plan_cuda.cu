@@ -8,10 +8,15 @@
 namespace kvcanary::compress {
 namespace {
 
-constexpr int kSmallBlock = 256;
-constexpr int kLargeBlock = 1024;
-constexpr int kThreadsPerMultiprocessor = 1024;
-constexpr int kRowsPerThread = 1;
+// A block's threads, and how many requests each of them takes at a time.
+template <int kThreadCount, int kItemCount>
+struct BlockShape {
+  static constexpr int kThreads = kThreadCount, kItems = kItemCount, kRequests = kThreads * kItems;
+};
+
+using SmallBatch = BlockShape<256, 1>;
+using LargeBatch = BlockShape<512, 4>;
+constexpr int kThreadsPerMultiprocessor = 512;
 
 enum Plan { kCompress, kWrite };
 
@@ -26,13 +31,13 @@ struct Add {
   }
 };
 
-// The requests that a block is working on, one for each thread.
-template <int kThreads>
-struct Tile {
-  uint32_t first_row[2][kThreads];
-  uint32_t first_token[2][kThreads];
-  uint32_t first_ragged_id[kThreads];
-  uint32_t prefix[kThreads];
+// The requests that a block is working on.
+template <int kRequests>
+struct alignas(16) Tile {
+  uint32_t first_row[2][kRequests];
+  uint32_t first_ragged_id[kRequests];
+  uint32_t extend[kRequests];
+  uint32_t seq[kRequests];
 
   // The last request that starts at or before `row`; those before it with the same start are empty.
   __device__ int owner(Plan plan, uint32_t row, int requests) const {
@@ -42,6 +47,15 @@ struct Tile {
       if (found + step < requests && first_row[plan][found + step] <= row) found += step;
     }
     return found;
+  }
+
+  __device__ PlanRow row(const Rules& rules, Plan plan, uint32_t index, uint32_t base, int requests) const {
+    const int i = owner(plan, index, requests);
+    const Runs runs = rules.runs(extend[i], seq[i]);
+    const uint32_t nth = index - first_row[plan][i];
+    const uint32_t token =
+        plan == kCompress ? runs.compress.first + nth * rules.ratio : runs.write.first + nth;
+    return rules.row({base + i, first_ragged_id[i], seq[i] - extend[i]}, token);
   }
 };
 
@@ -54,57 +68,71 @@ __device__ void store(void* plan, int64_t index, PlanRow row) {
   }
 }
 
-template <int kThreads, bool kAligned>
-__global__ __launch_bounds__(kThreads) void plan_kernel(const __grid_constant__ PlanPrefillParams params,
-                                                        const __grid_constant__ Rules rules) {
-  using Scan = cub::BlockScan<Totals, kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
-  __shared__ typename Scan::TempStorage scan_storage;
-  __shared__ Tile<kThreads> tile;
+// One thread's share of a tile. Past the batch's end it is padding.
+template <class Shape>
+struct Lengths {
+  int64_t extend[Shape::kItems], seq[Shape::kItems];
 
-  const int thread = threadIdx.x;
-  const auto load = [&](const int64_t* lengths, int64_t base) {
-    return base + thread < params.batch_size ? lengths[base + thread] : 0;
-  };
+  __device__ Lengths(const PlanPrefillParams& params, int64_t base) {
+    const int64_t first = base + threadIdx.x * Shape::kItems;
+#pragma unroll
+    for (int i = 0; i < Shape::kItems; ++i) {
+      extend[i] = first + i < params.batch_size ? params.extend_lens[first + i] : 0;
+      seq[i] = first + i < params.batch_size ? params.seq_lens[first + i] : 0;
+    }
+  }
+};
+
+template <class Shape, bool kAligned>
+__global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
+    const __grid_constant__ PlanPrefillParams params, const __grid_constant__ Rules rules) {
+  using Scan = cub::BlockScan<Totals, Shape::kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
+  __shared__ typename Scan::TempStorage scan_storage;
+  __shared__ Tile<Shape::kRequests> tile;
+
   void* const plans[2] = {params.compress_plan, params.write_plan};
   int64_t next_row[2] = {grid_thread(), grid_thread()};
-  int64_t next_extend = load(params.extend_lens, 0), next_seq = load(params.seq_lens, 0);
+  Lengths<Shape> lengths(params, 0);
   Totals total{};
   int32_t faults = 0;  // this thread's
   bool failed = false;
 
-  for (int64_t base = 0; base < params.batch_size; base += kThreads) {
-    const int32_t fault = length_fault(next_extend, next_seq);
-    const uint32_t extend = fault ? 0 : uint32_t(next_extend), seq = fault ? 0 : uint32_t(next_seq);
-    next_extend = load(params.extend_lens, base + kThreads);
-    next_seq = load(params.seq_lens, base + kThreads);
+  for (int64_t base = 0; base < params.batch_size; base += Shape::kRequests) {
+    uint32_t extend[Shape::kItems], seq[Shape::kItems];
+    Totals own[Shape::kItems], before[Shape::kItems], added;
+#pragma unroll
+    for (int i = 0; i < Shape::kItems; ++i) {
+      const int32_t fault = length_fault(lengths.extend[i], lengths.seq[i]);
+      faults |= fault;
+      extend[i] = fault ? 0 : uint32_t(lengths.extend[i]);
+      seq[i] = uint32_t(lengths.seq[i]);
+      const Runs runs = rules.runs(extend[i], seq[i]);
+      own[i] = {extend[i], {runs.compress.count, runs.write.count}};
+    }
+    lengths = Lengths<Shape>(params, base + Shape::kRequests);
 
-    const Runs runs = rules.runs(extend, seq);
-    Totals before, added;
     // The scan's barrier also keeps the stores below from overtaking the last tile's readers.
-    Scan(scan_storage)
-        .ExclusiveScan({extend, {runs.compress.count, runs.write.count}}, before, total, Add{}, added);
+    Scan(scan_storage).ExclusiveScan(own, before, total, Add{}, added);
     total = Add{}(total, added);
-    tile.first_row[kCompress][thread] = before.rows[kCompress];
-    tile.first_row[kWrite][thread] = before.rows[kWrite];
-    tile.first_token[kCompress][thread] = runs.compress.first;
-    tile.first_token[kWrite][thread] = runs.write.first;
-    tile.first_ragged_id[thread] = uint32_t(before.tokens);
-    tile.prefix[thread] = seq - extend;
-    faults |= fault | (total.tokens > token_limit(params) ? kPlanOverCapacity : 0);
+#pragma unroll
+    for (int i = 0; i < Shape::kItems; ++i) {
+      const int at = threadIdx.x * Shape::kItems + i;
+      tile.first_row[kCompress][at] = before[i].rows[kCompress];
+      tile.first_row[kWrite][at] = before[i].rows[kWrite];
+      tile.first_ragged_id[at] = uint32_t(before[i].tokens);
+      tile.extend[at] = extend[i];
+      tile.seq[at] = seq[i];
+    }
+    if (total.tokens > token_limit(params)) faults |= kPlanOverCapacity;
     failed = __syncthreads_or(faults);
     if (failed) continue;
 
-    const int requests = int(std::min<int64_t>(params.batch_size - base, kThreads));
+    const int requests = int(std::min(params.batch_size - base, int64_t{Shape::kRequests}));
 #pragma unroll
     for (const Plan plan : {kCompress, kWrite}) {
 #pragma unroll 1
       for (int64_t& row = next_row[plan]; row < total.rows[plan]; row += grid_threads()) {
-        const int owner = tile.owner(plan, uint32_t(row), requests);
-        const uint32_t step = plan == kCompress ? rules.ratio : 1;
-        const uint32_t token =
-            tile.first_token[plan][owner] + (uint32_t(row) - tile.first_row[plan][owner]) * step;
-        const Request request{uint32_t(base + owner), tile.first_ragged_id[owner], tile.prefix[owner]};
-        store<kAligned>(plans[plan], row, rules.row(request, token));
+        store<kAligned>(plans[plan], row, tile.row(rules, plan, uint32_t(row), uint32_t(base), requests));
       }
     }
   }
@@ -120,28 +148,29 @@ __global__ __launch_bounds__(kThreads) void plan_kernel(const __grid_constant__ 
 
   if (params.status && blockIdx.x == 0) {
     int32_t status = 0;
-    for (int bit = 1; failed && bit <= kPlanOverCapacity; bit *= 2)
+    for (int bit = 1; failed && bit <= kPlanOverCapacity; bit *= 2) {
       status |= __syncthreads_or(faults & bit) ? bit : 0;
-    if (thread == 0) *params.status = status;
+    }
+    if (threadIdx.x == 0) *params.status = status;
   }
 }
 
-template <int kThreads, bool kAligned>
+template <class Shape, bool kAligned>
 void launch_plan(Cuda cuda, const PlanPrefillParams& params) {
-  const int64_t wanted = ceil_div<int64_t>(params.capacity, kThreads * kRowsPerThread);
-  const unsigned blocks = capped_blocks(cuda, wanted, kThreadsPerMultiprocessor / kThreads);
-  launch<plan_kernel<kThreads, kAligned>>(cuda, {blocks, kThreads}, params, Rules(params));
+  const int64_t wanted = ceil_div<int64_t>(params.capacity, Shape::kThreads);
+  const unsigned blocks = capped_blocks(cuda, wanted, kThreadsPerMultiprocessor / Shape::kThreads);
+  launch<plan_kernel<Shape, kAligned>>(cuda, {blocks, Shape::kThreads}, params, Rules(params));
 }
 
 }  // namespace
 
 PlanCounts run_plan(Cuda cuda, const PlanPrefillParams& params) {
   if ((uintptr_t(params.compress_plan) | uintptr_t(params.write_plan)) % sizeof(PlanRow) != 0) {
-    launch_plan<kSmallBlock, false>(cuda, params);
-  } else if (params.batch_size <= kSmallBlock) {
-    launch_plan<kSmallBlock, true>(cuda, params);
+    launch_plan<SmallBatch, false>(cuda, params);
+  } else if (params.batch_size <= SmallBatch::kRequests) {
+    launch_plan<SmallBatch, true>(cuda, params);
   } else {
-    launch_plan<kLargeBlock, true>(cuda, params);
+    launch_plan<LargeBatch, true>(cuda, params);
   }
   return {params.capacity, params.capacity};
 }

@@ -101,8 +101,17 @@ def test_any_good_batch(device, requests, ratio, overlap, pad, spare, offset):
     check(device, extend, seq, ratio, overlap and ratio < 2**31, pad, spare, offset)
 
 
+def test_group_boundaries_for_any_ratio(device):
+    rng = random.Random(0)
+    for bits in range(1, 33):
+        for ratio in (2**bits - 1, 2 ** (bits - 1), rng.randrange(2 ** (bits - 1), 2**bits)):
+            edges = [ratio * groups for groups in (1, MAX // ratio, rng.randint(1, MAX // ratio))]
+            seq = [min(edge + past, MAX) for edge in edges for past in (-1, 0, 1)]
+            check(device, [min(n, 3) for n in seq], seq, ratio, bits % 2 == 1)
+
+
 @pytest.mark.parametrize(
-    ("batch", "longest"), [(0, 0), (2, 200_000), (256, 64), (257, 64), (1024, 9), (1025, 9), (70_001, 5)]
+    ("batch", "longest"), [(0, 0), (2, 200_000), (256, 64), (257, 64), (2048, 9), (2049, 9), (70_001, 5)]
 )
 def test_any_batch_size(device, batch, longest):
     rng = random.Random(batch)
