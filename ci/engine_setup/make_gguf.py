@@ -1,4 +1,4 @@
-"""Write a Llama-architecture checkpoint with a byte-level BPE tokenizer as a float16 GGUF file.
+"""Write a Llama-architecture checkpoint with a byte-level BPE tokenizer as a float32 GGUF file.
 
 Usage: make_gguf.py MODEL_FOLDER OUTPUT
 """
@@ -45,8 +45,8 @@ def add_weights(writer, config, weights):
         if name.endswith(("q_proj.weight", "k_proj.weight")):
             # The checkpoint rotates a head's two halves against each other, llama.cpp neighbouring pairs.
             tensor = tensor.reshape(-1, 2, head_size // 2, tensor.shape[1]).transpose(1, 2).flatten(0, 2)
-        tensor = tensor.half() if tensor.ndim == 2 else tensor.float()
-        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.numpy())
+        # float32 runs twice as fast as float16 in conda-forge's generic build.
+        writer.add_tensor(names.get_name(name, try_suffixes=(".weight",)), tensor.float().numpy())
 
 
 def main(folder, output):

@@ -24,6 +24,7 @@ SGLANG_ENVIRONMENT = {
     "DO_NOT_TRACK": "1",
     "GLOO_SOCKET_IFNAME": "lo",
     "HF_HUB_OFFLINE": "1",
+    "OMP_NUM_THREADS": "1",  # on a busy machine, threads that spin for each other are many times slower
     "SGLANG_HOST_IP": "127.0.0.1",
     "SGLANG_RUST_BUILD_MODE": "never",
     "SGLANG_USE_CPU_ENGINE": "1",
