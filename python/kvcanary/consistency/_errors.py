@@ -1,0 +1,44 @@
+"""The exceptions of a check, and the argument tests and escaping that their messages share."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from ._report import Report
+
+
+class ServerError(Exception):
+    """The server could not be reached, refused a request or sent something unusable.
+
+    `status` is the HTTP status, if there was one. When `run` raises this, `report` has what was measured.
+    """
+
+    def __init__(self, message: str, status: int | None = None) -> None:
+        super().__init__(message)
+        self.status = status
+        self.report: Report | None = None
+
+
+class Interrupted(KeyboardInterrupt):
+    """Ctrl-C stopped `run`. `report` has what was measured."""
+
+    def __init__(self, report: Report) -> None:
+        super().__init__()
+        self.report = report
+
+
+def require_count(name: str, value: object, least: int = 1) -> None:
+    if isinstance(value, bool) or not isinstance(value, int) or value < least:
+        raise ValueError(f"{name}: expected an integer of at least {least}, got {value!r}")
+
+
+def require_amount(name: str, value: object, least: float = 0) -> None:
+    if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
+        raise ValueError(f"{name}: expected a finite number of at least {least}, got {value!r}")
+
+
+def printable(text: str) -> str:
+    """`text` with control characters spelled out, so that it cannot steer a terminal or forge a line."""
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

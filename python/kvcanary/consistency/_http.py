@@ -1,0 +1,130 @@
+"""JSON over HTTP, with a deadline, bounded retries and an API key that stays out of every message."""
+
+import json
+import time
+from dataclasses import dataclass
+from typing import Any
+
+import httpx
+
+from ._errors import ServerError, printable, require_amount, require_count
+
+API_KEY_VARIABLE = "KVCANARY_API_KEY"
+FIRST_PAUSE = 0.5
+_LONGEST_PAUSE = 8.0
+_CONNECT_TIMEOUT = 10.0
+_MAX_REPLY_BYTES = 256 << 20
+_TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
+
+
+@dataclass(frozen=True)
+class Reply:
+    body: Any
+    retried: bool
+
+
+class _Transient(ServerError):
+    """A failure that another attempt may not have."""
+
+
+class Http:
+    def __init__(self, url: str, api_key: str | None, timeout: float, retries: int) -> None:
+        require_amount("timeout", timeout, 0.001)
+        require_count("retries", retries, 0)
+        self._key = (api_key or "").strip()
+        if not (self._key.isascii() and self._key.isprintable()):
+            raise ValueError("API key: expected printable ASCII, got other characters")
+        self.url = base_url(url)
+        self.timeout = timeout
+        self.retries = retries
+        self._client = httpx.Client(
+            headers={"Authorization": f"Bearer {self._key}"} if self._key else {},
+            timeout=httpx.Timeout(timeout, connect=min(timeout, _CONNECT_TIMEOUT)),
+            # The batch size bounds the connections. None is kept: a server that closes an idle one just
+            # as we reuse it would cost a retry, and a retried request's cached count cannot be judged.
+            limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+        )
+
+    def close(self) -> None:
+        self._client.close()
+
+    def get(self, path: str) -> Any:
+        return self._request("GET", path, None, parse=True).body
+
+    def post(self, path: str, body: object = None, *, parse: bool = True) -> Reply:
+        return self._request("POST", path, body, parse=parse)
+
+    def pause(self, attempt: int) -> None:
+        time.sleep(min(FIRST_PAUSE * 2 ** min(attempt, 16), _LONGEST_PAUSE))
+
+    def quote(self, text: object) -> str:
+        """Text from the server, made safe to show. Some servers echo the key that they were sent."""
+        shown = str(text)
+        if self._key:
+            for spelling in (self._key, json.dumps(self._key)[1:-1], repr(self._key)[1:-1]):
+                shown = shown.replace(spelling, "[API key]")
+        shown = " ".join(shown.split())
+        return printable(shown[:300]) + ("..." if len(shown) > 300 else "")
+
+    def _request(self, method: str, path: str, body: object, *, parse: bool) -> Reply:
+        attempt = 0
+        while True:
+            try:
+                return Reply(self._attempt(method, path, body, parse=parse), retried=attempt > 0)
+            except _Transient as error:
+                if attempt == self.retries:
+                    tries = f" (tried {attempt + 1} times)" if attempt else ""
+                    raise ServerError(f"{error}{tries}", error.status) from None
+            self.pause(attempt)
+            attempt += 1
+
+    def _attempt(self, method: str, path: str, body: object, *, parse: bool) -> Any:
+        where = f"{method} {self.url}{path}"
+        try:
+            status, content = self._exchange(method, path, body)
+        except (httpx.ConnectError, httpx.ConnectTimeout) as error:
+            raise _Transient(f"cannot connect to {self.url}: {self.quote(error)}") from None
+        except httpx.TimeoutException:
+            raise _Transient(f"{where}: no complete reply within the timeout of {self.timeout:g} s") from None
+        except httpx.RequestError as error:
+            raise _Transient(f"{where}: the reply was cut off: {self.quote(error)}") from None
+        text = content.decode(errors="replace")
+        if status in (401, 403):
+            advice = "the server refused the API key" if self._key else f"put the key in {API_KEY_VARIABLE}"
+            raise ServerError(f"{where}: HTTP {status}: {advice}", status)
+        if not 200 <= status < 300:
+            kind = _Transient if status in _TRANSIENT_STATUSES else ServerError
+            raise kind(f"{where}: HTTP {status}: {self.quote(text)}", status)
+        try:
+            return json.loads(text) if parse else text
+        except (ValueError, RecursionError):
+            # The body is not quoted: SGLang's /server_info holds its admin key.
+            raise _Transient(f"{where}: the reply is cut off or not JSON ({len(content)} bytes)") from None
+
+    def _exchange(self, method: str, path: str, body: object) -> tuple[int, bytearray]:
+        # httpx times each read alone, so a reply that trickles in would never time out.
+        deadline = time.monotonic() + self.timeout
+        content = bytearray()
+        with self._client.stream(method, self.url + path, json=body) as response:
+            for chunk in response.iter_bytes():
+                content += chunk
+                if time.monotonic() > deadline:
+                    raise httpx.ReadTimeout("deadline passed")
+                if len(content) > _MAX_REPLY_BYTES:
+                    raise ServerError(f"{self.url}{path}: the reply exceeds {_MAX_REPLY_BYTES >> 20} MiB")
+        return response.status_code, content
+
+
+def base_url(url: str) -> str:
+    # A URL with these parts may hold a secret, so it is not repeated.
+    if any(mark in url for mark in "@?#"):
+        raise ValueError(f"URL: expected no user, password or query; an API key goes in {API_KEY_VARIABLE}")
+    try:
+        parsed = httpx.URL(url.strip())
+        valid = parsed.scheme in ("http", "https") and parsed.host and 0 < (parsed.port or 80) < 65536
+    except (httpx.InvalidURL, ValueError):
+        valid = False
+    if not valid:
+        raise ValueError(f"URL: expected http://HOST:PORT or https://HOST, got {url!r}")
+    # People paste the base URL of their OpenAI client.
+    return str(parsed).rstrip("/").removesuffix("/v1")

@@ -1,0 +1,96 @@
+"""vLLM's OpenAI-compatible API, with its extensions for token ids and prompt logprobs."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from ._errors import ServerError
+from ._http import Reply
+from ._rules import RadixRule
+from ._server import Generation, Ids, Server, logprob, optional_count, token_ids
+
+_COMPLETIONS = "/v1/completions"
+_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+_LONGEST_PROBE = 8192
+_USUAL_PAGE_SIZE = 16
+
+
+class VLLM(Server):
+    dialect = "vllm"
+    _no_hit_advice = "start vLLM with --enable-prefix-caching and --enable-prompt-tokens-details"
+
+    def _inspect(self, card: dict[str, Any], page_size: int | None) -> None:
+        with self._reading("/v1/models"):
+            # vLLM does not start unless its cache holds one request of the greatest length.
+            self._capacity = optional_count(card.get("max_model_len"))
+        stored, hit = self._first_hit()
+        self.page_size = page_size or hit or _USUAL_PAGE_SIZE
+        # Speculative decoding, for one, leaves out the last page of a hit.
+        if hit and stored - hit < self.page_size:
+            self.rule = RadixRule(self.page_size)
+
+    def _first_hit(self) -> tuple[int, int]:
+        """Send a prefix of doubling length until it hits: (tokens sent before, tokens cached).
+
+        Less than two pages were sent before, so the hit is exactly one page.
+        """
+        self._flush()
+        token = self.tokenize("page", special_tokens=False)[:1]
+        length = 1
+        while length <= _LONGEST_PROBE and length < (self._capacity or _LONGEST_PROBE):
+            probe = self._generate(token * length, 1, 0.0, cold=False)
+            if probe.retried:
+                break  # it may have hit its own first attempt
+            if probe.cached_tokens:
+                return length // 2, probe.cached_tokens
+            length *= 2
+        return 0, 0
+
+    def _tokenize_request(self, text: str, special_tokens: bool) -> dict[str, Any]:
+        return {"model": self._model_id, "prompt": text, "add_special_tokens": special_tokens}
+
+    def _flush(self) -> None:
+        for attempt in range(self._http.retries + 1):
+            if attempt:
+                self._http.pause(attempt - 1)
+            try:
+                text = self._http.post("/reset_prefix_cache", parse=False).body
+            except ServerError as error:
+                if error.status == 404:
+                    advice = "vLLM can flush only when started with VLLM_SERVER_DEV_MODE=1"
+                    raise ServerError(f"{error}. {advice}", 404) from None
+                raise
+            with self._reading("/reset_prefix_cache"):
+                # Older versions answer with no body. The cold scenario shows whether those did flush.
+                if not text.strip() or json.loads(text)["success"] is True:
+                    return
+        raise ServerError(
+            f"{self.url}/reset_prefix_cache failed: vLLM flushes only while no request is running"
+        )
+
+    def _seed(self, ids: Ids) -> None:
+        self._post(ids, max_tokens=0, echo=True)
+
+    def _generate(self, ids: Ids, new_tokens: int, temperature: float, *, cold: bool) -> Generation:
+        reply = self._post(ids, max_tokens=new_tokens, temperature=temperature, logprobs=0)
+        with self._reading(_COMPLETIONS):
+            choice = reply.body["choices"][0]
+            if choice.get("token_ids") is None:
+                raise ValueError("no token_ids; this version of vLLM may not know return_token_ids")
+            logprobs = tuple(map(logprob, (choice.get("logprobs") or {}).get("token_logprobs") or ()))
+            details = (reply.body.get("usage") or {}).get("prompt_tokens_details") or {}
+            cached = optional_count(details.get("cached_tokens"))
+            return Generation(token_ids(choice["token_ids"]), logprobs, cached, reply.retried)
+
+    def _replay(self, ids: Ids, positions: Sequence[int]) -> dict[int, float]:
+        reply = self._post(ids, max_tokens=0, echo=True, prompt_logprobs=0)
+        with self._reading(_COMPLETIONS):
+            entries = reply.body["choices"][0].get("prompt_logprobs") or ()
+            if len(entries) != len(ids):
+                return {}
+            found = {position: (entries[position] or {}).get(str(ids[position])) for position in positions}
+            return {position: logprob(entry["logprob"]) for position, entry in found.items() if entry}
+
+    def _post(self, ids: Ids, **fields: float) -> Reply:
+        request = {"model": self._model_id, "prompt": ids, "return_token_ids": True}
+        return self._http.post(_COMPLETIONS, {**request, **_NEUTRAL_SAMPLING, **fields})
