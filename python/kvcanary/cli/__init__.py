@@ -2,6 +2,7 @@
 
 import typer
 
+from kvcanary.cli.check import check
 from kvcanary.cli.drill import drill
 from kvcanary.cli.info import info
 
@@ -16,6 +17,7 @@ def _root() -> None:
 
 
 app.command()(drill)
+app.command()(check)
 app.command()(info)
 
 
