@@ -123,7 +123,8 @@ def test_a_server_that_dies_midway(make, status):
     engine = make(intercept=intercept)
     result = invoke(engine, "--flush")
     assert result.exit_code == status
-    assert "crashed" in result.output
+    assert "crashed" in result.stderr
+    assert "- the check did not finish: " in result.stdout
     assert "prefill-hit" in result.stdout
 
 

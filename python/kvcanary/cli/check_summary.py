@@ -10,7 +10,7 @@ from rich.text import Text
 from kvcanary.consistency import Gaps, Report, Turn, Verdict
 from kvcanary.consistency._errors import printable
 
-_SHOWN_FINDINGS = 8
+_SHOWN_FINDINGS = 3
 _STYLES = {Verdict.CONSISTENT: "green", Verdict.INCONSISTENT: "red", Verdict.INCONCLUSIVE: "yellow"}
 
 
@@ -27,10 +27,13 @@ def print_summary(report: Report) -> None:
         console.print(_table(report))
     for note in report.notes:
         line(f"note: {note}")
-    for finding in report.findings[:_SHOWN_FINDINGS]:
-        line(f"- {finding}")
-    if len(report.findings) > _SHOWN_FINDINGS:
-        line(f"- and {len(report.findings) - _SHOWN_FINDINGS} more; --json lists them all")
+    # Findings about the whole run have no scenario, and come last.
+    for name in (*report.scenarios, None):
+        findings = [finding for finding in report.findings if finding.scenario == name]
+        for finding in findings[:_SHOWN_FINDINGS]:
+            line(f"- {finding}")
+        if len(findings) > _SHOWN_FINDINGS:
+            line(f"  and {len(findings) - _SHOWN_FINDINGS} more in {name}; --json lists them all")
     compared, hits = Gaps.of(report.turns).tokens, Gaps.of(turn for turn in report.turns if turn.hit).tokens
     summary = f"{report.verdict.value.upper()}: {compared} tokens compared, {hits} of them after a cache hit"
     line(summary, f"bold {_STYLES[report.verdict]}")
