@@ -6,3 +6,4 @@
 #include "kvcanary/core.h"
 #include "kvcanary/guard.h"
 #include "kvcanary/logits.h"
+#include "kvcanary/plan.h"

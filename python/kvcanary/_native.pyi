@@ -45,6 +45,24 @@ def canary_write(
     window_map: Tensor | None,
     /,
 ) -> None: ...
+def canary_plan(
+    verify_plan: object,
+    write_plan: object,
+    req_pool_indices: Tensor,
+    prefix_lens: Tensor,
+    extend_seq_lens: Tensor,
+    req_to_token: Tensor,
+    window: int,
+    window_map: Tensor | None,
+    verify_capacity: int,
+    token_table: Tensor | None,
+    token_table_lens: Tensor | None,
+    token_offset: int,
+    /,
+) -> None: ...
+def canary_scatter_tokens(flat_in: Tensor, offsets: Tensor, rows: Tensor, pool_out: Tensor, /) -> None: ...
+def canary_expand_runs(runs: Tensor, slots: Tensor, positions: Tensor, previous_slots: Tensor, /) -> None: ...
+def canary_map_slots(slots: Tensor, window_map: Tensor, /) -> None: ...
 
 ROW_HEAD_WORDS: int
 REASONS: dict[str, int]

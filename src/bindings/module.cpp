@@ -6,6 +6,7 @@ void bind_canary(py::module_& module);
 void bind_guard(py::module_& module);
 void bind_compress(py::module_& module);
 void bind_logits(py::module_& module);
+void bind_plan(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
   connect_to_torch();
@@ -19,6 +20,7 @@ PYBIND11_MODULE(_native, module) {
   bind_guard(module);
   bind_compress(module);
   bind_logits(module);
+  bind_plan(module);
 }
 
 }  // namespace kvcanary::bindings

@@ -4,6 +4,7 @@ The calls read their arguments by attribute, so SGLang's own dataclass instances
 """
 
 from kvcanary.ops._launch import launch_canary_verify_kernel, launch_canary_write_kernel
+from kvcanary.ops._plan import launch_canary_plan_kernels, launch_scatter_req_token_ids_kernel
 from kvcanary.ops._types import (
     CanaryLaunchTag,
     FailReason,
@@ -22,6 +23,8 @@ __all__ = [
     "VerifyOrWriteContext",
     "VerifyPlan",
     "WritePlan",
+    "launch_canary_plan_kernels",
     "launch_canary_verify_kernel",
     "launch_canary_write_kernel",
+    "launch_scatter_req_token_ids_kernel",
 ]

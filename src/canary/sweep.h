@@ -1,0 +1,35 @@
+// The rules of canary_expand_runs and canary_map_slots.
+#pragma once
+
+#include "canary/window_map.h"
+#include "common/backend.h"
+#include "kvcanary/plan.h"
+
+namespace kvcanary {
+
+// The last run that starts at or before `entry`.
+KVC_HD int64_t run_of(const SweepParams& params, int64_t entry) {
+  int64_t low = 0, high = params.num_runs;
+  while (high - low > 1) {
+    const int64_t middle = (low + high) / 2;
+    (params.runs[middle].first_entry <= entry ? low : high) = middle;
+  }
+  return low;
+}
+
+KVC_HD void store_sweep_entry(const SweepParams& params, const SweepRun& run, int64_t entry) {
+  int64_t predecessor = entry - 1;
+  if (entry == run.first_entry) predecessor = run.predecessor + (run.predecessor < 0 ? params.num_slots : 0);
+  params.previous_slots[entry] =
+      in_range(predecessor, params.num_slots) ? params.slots[predecessor] : kSlotOutOfRange;
+  params.expected_positions[entry] = int64_t(uint64_t(run.first_position) + entry - run.first_entry);
+}
+
+KVC_HD void map_slot(const MapSlotsParams& params, int64_t index) {
+  params.slots[index] = through_window_map(params.window_map, params.window_map_size, params.slots[index]);
+}
+
+void expand_runs(Cuda cuda, const SweepParams& params);
+void map_slots(Cuda cuda, const MapSlotsParams& params);
+
+}  // namespace kvcanary
