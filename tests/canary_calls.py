@@ -112,3 +112,10 @@ def assert_matches(context, model):
     assert context.kernel_run_counter.item() == model.kernels_run
     in_order = sorted if context.canary_buf.is_cuda else list
     assert in_order(rows(context)) == in_order(model.rows)
+
+
+def entries_in(plan, count=None):
+    """A VerifyPlan's valid entries, or its first `count`, as for oracle.Canary.verify."""
+    count = plan.verify_num_valid.item() if count is None else count
+    names = ("slot_indices", "expected_tokens", "expected_positions", "prev_slot_indices")
+    return list(zip(*(getattr(plan, f"verify_{name}")[:count].tolist() for name in names), strict=True))
