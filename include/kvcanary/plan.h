@@ -65,21 +65,21 @@ KVCANARY_API Status canary_scatter_tokens(const ScatterTokensParams& params, con
 struct SweepRun {
   int64_t first_entry;  // it ends where the next run starts
   int64_t first_position;
-  int64_t predecessor;  // of its first entry, as an index of `slots`; a negative one counts from the end
+  const int64_t* slots;        // one for each of its entries
+  const int64_t* predecessor;  // the slot before its first; null at position 0, or if that slot is evicted
 };
 
 struct SweepParams {
   uint64_t struct_size = sizeof(SweepParams);
   const SweepRun* runs = nullptr;  // [num_runs], by rising `first_entry`, from 0
   int64_t num_runs = 0;
-  const int64_t* slots = nullptr;  // [num_slots]: one per entry, then any predecessors that are not entries
-  int64_t num_slots = 0;
-  int64_t num_entries = 0;  // of the two arrays below
+  int64_t num_entries = 0;  // of the three arrays below
+  int64_t* slots = nullptr;
   int64_t* expected_positions = nullptr;
   int64_t* previous_slots = nullptr;
 };
 
-// Gives each entry of the runs its position and its predecessor.
+// Gives each entry of the runs its slot, its position and its predecessor.
 KVCANARY_API Status canary_expand_runs(const SweepParams& params, const Device& device);
 
 struct MapSlotsParams {

@@ -61,7 +61,15 @@ def canary_plan(
     /,
 ) -> None: ...
 def canary_scatter_tokens(flat_in: Tensor, offsets: Tensor, rows: Tensor, pool_out: Tensor, /) -> None: ...
-def canary_expand_runs(runs: Tensor, slots: Tensor, positions: Tensor, previous_slots: Tensor, /) -> None: ...
+def canary_expand_tree(
+    values: list[object],
+    parents: Tensor,
+    hidden: bytes,
+    make_plain: Callable[[int], Tensor | int],
+    like: Tensor,
+    upload: Callable[[bytearray], Tensor],
+    /,
+) -> Tensor: ...
 def canary_map_slots(slots: Tensor, window_map: Tensor, /) -> None: ...
 
 ROW_HEAD_WORDS: int

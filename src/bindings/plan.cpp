@@ -101,24 +101,6 @@ void scatter_tokens(py::handle flat_in, py::handle offsets, py::handle req_pool_
   call.run([&](const Device& device) { return canary_scatter_tokens(params, device); });
 }
 
-void expand_runs(py::handle runs_object, py::handle slots_object, py::handle positions_object,
-                 py::handle previous_slots) {
-  Call call;
-  SweepParams params;
-  const Tensor runs = call.tensor(runs_object, "runs");
-  runs.expect_dtype(kInt64).expect_shape({kAnySize, sizeof(SweepRun) / 8}).expect_contiguous();
-  params.runs = runs.data<SweepRun>();
-  params.num_runs = runs.size(0);
-  const Tensor slots = call.tensor(slots_object, "slots");
-  params.slots = slots.vector<int64_t>();
-  params.num_slots = slots.size(0);
-  const Tensor positions = call.tensor(positions_object, "expected_positions");
-  params.expected_positions = positions.vector<int64_t>();
-  params.num_entries = positions.size(0);
-  params.previous_slots = call.tensor(previous_slots, "previous_slots").vector<int64_t>(params.num_entries);
-  call.run([&](const Device& device) { return canary_expand_runs(params, device); });
-}
-
 void map_slots(py::handle slots_object, py::handle window_map) {
   Call call;
   MapSlotsParams params;
@@ -134,7 +116,6 @@ void map_slots(py::handle slots_object, py::handle window_map) {
 void bind_plan(py::module_& module) {
   module.def("canary_plan", plan);
   module.def("canary_scatter_tokens", scatter_tokens);
-  module.def("canary_expand_runs", expand_runs);
   module.def("canary_map_slots", map_slots);
 }
 

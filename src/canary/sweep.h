@@ -1,6 +1,7 @@
 // The rules of canary_expand_runs and canary_map_slots.
 #pragma once
 
+#include "canary/verify.h"
 #include "canary/window_map.h"
 #include "common/backend.h"
 #include "kvcanary/plan.h"
@@ -17,12 +18,16 @@ KVC_HD int64_t run_of(const SweepParams& params, int64_t entry) {
   return low;
 }
 
+KVC_HD int64_t predecessor_of(const SweepRun& run) {
+  return run.predecessor ? *run.predecessor : run.first_position == 0 ? -1 : kPaddingSlot;
+}
+
 KVC_HD void store_sweep_entry(const SweepParams& params, const SweepRun& run, int64_t entry) {
-  int64_t predecessor = entry - 1;
-  if (entry == run.first_entry) predecessor = run.predecessor + (run.predecessor < 0 ? params.num_slots : 0);
-  params.previous_slots[entry] =
-      in_range(predecessor, params.num_slots) ? params.slots[predecessor] : kSlotOutOfRange;
-  params.expected_positions[entry] = int64_t(uint64_t(run.first_position) + entry - run.first_entry);
+  const int64_t nth = entry - run.first_entry;
+  const int64_t slot = run.slots[nth], previous = nth > 0 ? run.slots[nth - 1] : predecessor_of(run);
+  params.slots[entry] = slot;
+  params.previous_slots[entry] = previous;
+  params.expected_positions[entry] = run.first_position + nth;
 }
 
 KVC_HD void map_slot(const MapSlotsParams& params, int64_t index) {

@@ -1,0 +1,56 @@
+"""The walk of a whole Python tree: breadth first and in batches, so that `map` does the looping over nodes."""
+
+from array import array
+from itertools import chain
+from operator import attrgetter
+
+import torch
+
+from kvcanary.sweep import _nodes
+from kvcanary.sweep._forest import Forest, as_tensor
+from kvcanary.sweep._nodes import Node
+
+# Few enough nodes to stay in the CPU's cache from one `map` to the next.
+_BATCH = 256
+
+_get_children, _get_value = attrgetter("children"), attrgetter("value")
+
+
+def _read_batch(batch: list[Node]) -> tuple[list[object], list[dict[object, Node]], list[Node]]:
+    """Each node's value and children, and all those children."""
+    try:
+        children = list(map(_get_children, batch))
+        return list(map(_get_value, batch)), children, list(chain.from_iterable(map(dict.values, children)))
+    except (AttributeError, TypeError):
+        values: list[object] = list(map(_nodes.slots_of, batch))
+        children = [dict(_nodes.children_of(node)) for node in batch]
+        return values, children, [child for each in children for child in each.values()]
+
+
+def _first_repeat(nodes: list[Node]) -> Node:
+    first_seen: dict[int, int] = {}
+    return next(node for index, node in enumerate(nodes) if first_seen.setdefault(id(node), index) != index)
+
+
+def walk_whole(root: Node, *, unlocked_only: bool, check_tokens: bool) -> Forest:
+    nodes = [root]
+    values: list[object] = []
+    child_counts = [1]  # the first is for the root's place
+    seen: set[int] = set()
+    while batch := nodes[len(values) : len(values) + _BATCH]:
+        seen.update(map(id, batch))
+        if len(seen) != len(values) + len(batch):
+            raise _nodes.reached_twice(_first_repeat(nodes))
+        batch_values, children, descendants = _read_batch(batch)
+        values += batch_values
+        child_counts += map(len, children)
+        nodes += descendants
+
+    parents = torch.repeat_interleave(as_tensor(array("q", child_counts))).sub_(1)
+    hidden = bytes(map(_nodes.in_use, nodes)) if unlocked_only else b""
+    tokens = array("q")
+    for index, node in enumerate(nodes if check_tokens else ()):
+        slots = _nodes.checked_slots(node, values[index])
+        if slots is not None and not (hidden and hidden[index]):
+            tokens.extend(_nodes.tokens_of(node, length := slots.numel(), 0, length))
+    return Forest(nodes, values, parents, hidden, tokens)
