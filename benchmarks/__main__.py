@@ -17,6 +17,8 @@ SUITES: dict[str, bool] = {
     "startup": True,
     "always_on": True,
     "cpu_hashing": False,
+    "plan": True,
+    "sweep": False,
     "planner": True,
     "logits": True,
     "logits_cpu": False,

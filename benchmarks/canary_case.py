@@ -11,9 +11,10 @@ from benchmarks.workload import PAGE_SIZE, SOURCE_BYTES, Workload
 def sglang_ops() -> SimpleNamespace:
     """SGLang's kernels, gathered under the names of `kvcanary.ops`."""
     peer.load()
-    from sglang.jit_kernel.kv_canary import consts, plan, verify, write
+    from sglang.jit_kernel.kv_canary import consts, plan, scatter_req_token_ids, verify, write
 
-    return SimpleNamespace(**{**vars(consts), **vars(plan), **vars(verify), **vars(write)})
+    modules = (consts, plan, scatter_req_token_ids, verify, write)
+    return SimpleNamespace(**{name: value for module in modules for name, value in vars(module).items()})
 
 
 def random_sources(load: Workload, count: int) -> list[torch.Tensor]:
