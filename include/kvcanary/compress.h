@@ -46,6 +46,6 @@ struct PlanCounts {
 
 // Rows come in ragged_id order. Given bad lengths, the CPU fails and writes nothing; CUDA cannot, so it
 // leaves every row unused and says why in `status`. `counts` is host memory, or null.
-KVCANARY_API Status plan_prefill(const Device& device, const PlanPrefillParams& params, PlanCounts* counts);
+KVCANARY_API Status plan_prefill(const PlanPrefillParams& params, PlanCounts* counts, const Device& device);
 
 }  // namespace kvcanary

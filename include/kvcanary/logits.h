@@ -32,7 +32,7 @@ struct SoftcapParams {
   double cap = kNoCap;
 };
 
-KVCANARY_API Status softcap(const Device& device, const SoftcapParams& params);
+KVCANARY_API Status softcap(const SoftcapParams& params, const Device& device);
 
 // output[r, i] = log_softmax(softcap(logits[r]) / temperature)[targets[r, i]], or NaN if that target is not a
 // column.
@@ -64,6 +64,6 @@ struct TokenLogprobsParams {
 // Under 0.4% of the logits, plus 8 bytes a row. Gives -1 for a shape that token_logprobs refuses.
 KVCANARY_API int64_t token_logprobs_scratch_bytes(int64_t rows, int64_t columns);
 
-KVCANARY_API Status token_logprobs(const Device& device, const TokenLogprobsParams& params);
+KVCANARY_API Status token_logprobs(const TokenLogprobsParams& params, const Device& device);
 
 }  // namespace kvcanary

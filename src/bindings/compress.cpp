@@ -35,7 +35,7 @@ py::tuple plan(py::handle extend_object, py::handle seq_object, py::handle compr
   }
 
   PlanCounts counts;
-  call.run([&](const Device& device) { return plan_prefill(device, params, &counts); });
+  call.run([&](const Device& device) { return plan_prefill(params, &counts, device); });
   return py::make_tuple(counts.compress_rows, counts.write_rows);
 }
 

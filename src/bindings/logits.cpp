@@ -79,7 +79,7 @@ void softcap_in_place(py::handle x_object, py::handle cap) {
     for (int axis = 0; axis < outer_axes; rest /= x.size(axis++))
       offset += rest % x.size(axis) * x.stride(axis);
     params.input = params.output = x.data<char>() + offset * x.element_bytes();
-    call.run([&](const Device& device) { return softcap(device, params); });
+    call.run([&](const Device& device) { return softcap(params, device); });
   }
 }
 
@@ -116,7 +116,7 @@ void softcap_into(py::handle x_object, py::handle out_object, py::handle cap, py
   }
   params.input = x.expect_packed_rows().data();
   params.output = out.expect_packed_rows().expect_writable().data();
-  call.run([&](const Device& device) { return softcap(device, params); });
+  call.run([&](const Device& device) { return softcap(params, device); });
 }
 
 void token_logprobs_into(py::handle logits_object, py::handle targets_object, py::handle out_object,
@@ -160,7 +160,7 @@ void token_logprobs_into(py::handle logits_object, py::handle targets_object, py
   const Tensor scratch = call.tensor(scratch_object, "scratch");
   params.scratch = scratch.expect_dtype(kUInt8).expect_contiguous().data();
   params.scratch_bytes = scratch.numel();
-  call.run([&](const Device& device) { return token_logprobs(device, params); });
+  call.run([&](const Device& device) { return token_logprobs(params, device); });
 }
 
 }  // namespace

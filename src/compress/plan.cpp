@@ -35,7 +35,7 @@ void check(const PlanPrefillParams& params) {
 }  // namespace
 }  // namespace compress
 
-Status plan_prefill(const Device& device, const PlanPrefillParams& given, PlanCounts* counts) {
+Status plan_prefill(const PlanPrefillParams& given, PlanCounts* counts, const Device& device) {
   return at_boundary([&] {
     const PlanPrefillParams params = upgraded(given);
     compress::check(params);

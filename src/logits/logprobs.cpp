@@ -46,7 +46,7 @@ int64_t token_logprobs_scratch_bytes(int64_t rows, int64_t columns) {
   return __builtin_mul_overflow(rows, segments * sizeof(logits::Partial), &bytes) ? -1 : bytes;
 }
 
-Status token_logprobs(const Device& device, const TokenLogprobsParams& given) {
+Status token_logprobs(const TokenLogprobsParams& given, const Device& device) {
   return at_boundary([&] {
     const TokenLogprobsParams params = upgraded(given);
     logits::check(params);

@@ -51,7 +51,7 @@ SoftcapParams checked(SoftcapParams params) {
 }  // namespace
 }  // namespace logits
 
-Status softcap(const Device& device, const SoftcapParams& given) {
+Status softcap(const SoftcapParams& given, const Device& device) {
   return at_boundary([&] {
     const SoftcapParams params = logits::checked(upgraded(given));
     dispatch(device, [&](auto backend) {
