@@ -14,13 +14,17 @@ target_include_directories(kvcanary PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_compile_definitions(kvcanary PRIVATE KVC_VERSION="${PROJECT_VERSION}"
                                             KVC_WITH_CUDA=$<BOOL:${KVCANARY_WITH_CUDA}>)
 target_link_libraries(kvcanary PRIVATE Threads::Threads)
-# The static CUDA runtime must stay private, or it would stand in for the one that torch loads.
+target_compile_features(kvcanary INTERFACE cxx_std_17)
+# Only the API is exported: a visible static CUDA runtime would stand in for the one that torch loads.
 # nodelete: the worker threads outlive any dlclose.
-target_link_options(kvcanary PRIVATE LINKER:--exclude-libs,ALL LINKER:--no-undefined LINKER:-z,nodelete)
+set(exports ${CMAKE_CURRENT_SOURCE_DIR}/exports.map)
+target_link_options(kvcanary PRIVATE LINKER:--version-script,${exports} LINKER:-z,nodelete)
+set_target_properties(kvcanary PROPERTIES LINK_DEPENDS ${exports})
 
-install(TARGETS kvcanary LIBRARY DESTINATION lib)
+# The library has no version in its name: its API only grows, and a wheel keeps no symlinks.
+install(TARGETS kvcanary EXPORT kvcanary LIBRARY DESTINATION lib INCLUDES DESTINATION include)
 install(DIRECTORY ${PROJECT_SOURCE_DIR}/include/ DESTINATION include)
-
-# The logits loops vectorise only if both sides of a select may be computed, and fuse as nvcc does.
-file(GLOB logits_loops logits/*_cpu.cpp)
-set_source_files_properties(${logits_loops} PROPERTIES COMPILE_OPTIONS "-O3;-fno-trapping-math;-ffp-contract=fast")
+install(EXPORT kvcanary NAMESPACE kvcanary:: FILE kvcanaryConfig.cmake DESTINATION lib/cmake/kvcanary)
+include(CMakePackageConfigHelpers)
+write_basic_package_version_file(kvcanaryConfigVersion.cmake COMPATIBILITY AnyNewerVersion)
+install(FILES ${CMAKE_CURRENT_BINARY_DIR}/kvcanaryConfigVersion.cmake DESTINATION lib/cmake/kvcanary)

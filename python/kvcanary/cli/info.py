@@ -2,6 +2,7 @@
 
 import json
 import platform
+from pathlib import Path
 from typing import Annotated, Any
 
 import torch
@@ -64,8 +65,16 @@ def _rows(facts: dict[str, Any]) -> list[tuple[str, str]]:
     return rows
 
 
-def info(as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False) -> None:
+def info(
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+    cmake_dir: Annotated[
+        bool, typer.Option("--cmake-dir", help="Print only the CMake package's folder.")
+    ] = False,
+) -> None:
     """Show the build, its CUDA architectures and the devices."""
+    if cmake_dir:
+        print(Path(_native.__file__).parent / "lib/cmake/kvcanary")
+        return
     facts = _facts()
     if as_json:
         print(json.dumps(facts, indent=2))
