@@ -12,14 +12,16 @@ def drill(*arguments):
     return CliRunner().invoke(app, ["drill", *arguments])
 
 
-def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device):
-    result = drill("--json", "--device", device.type)
+@pytest.mark.parametrize("period", [2, pytest.param(128, marks=pytest.mark.repetitive)])
+def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device, period):
+    result = drill("--json", "--device", device.type, "--scrub-period", str(period))
     report = json.loads(result.stdout)
     assert [fault for fault in report["faults"] if not fault["caught"]] == []
     assert [scenario for scenario in report["healthy"] if not scenario["silent"]] == []
     assert [fault["number"] for fault in report["faults"]] == list(range(1, 29))
     assert all(
-        fault["steps"] <= (128 if fault["number"] in (1, 2, 3, 4, 6, 7) else 1) for fault in report["faults"]
+        fault["steps"] <= (period if fault["number"] in (1, 2, 3, 4, 6, 7) else 1)
+        for fault in report["faults"]
     )
     assert result.exit_code == 0
 

@@ -155,6 +155,7 @@ WILD = [-(2**63), -(2**31), -7, -1, 0, 1, 3, 64, 1024, 2**30, 2**31 - 1, 2**31, 
 
 @settings(max_examples=100)
 @given(seed=st.integers(0, 2**32))
+@pytest.mark.repetitive
 def test_wild_values_in_any_field_leave_the_guard_working(device, seed):
     rng = random.Random(seed)
     cache = canary_calls.random_bytes(64, 16, 16, device=device)
@@ -218,6 +219,7 @@ def test_a_guard_keeps_its_cache_alive(device):
     assert (guard.drain(), guard.stats().bytes_checked) == ([], squatters[0].nbytes)
 
 
+@pytest.mark.repetitive
 def test_guards_on_their_own_threads_and_streams(device):
     def serve(slot):
         with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):

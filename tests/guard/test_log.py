@@ -43,6 +43,7 @@ def test_a_violation_says_where_and_what(pool, device):
     ]
 
 
+@pytest.mark.repetitive
 def test_a_repeat_raises_the_count_and_a_drained_log_takes_it_anew(pool, device):
     guard, batch = damaged(pool, device)
     for repeats in (5, 1, 300):
@@ -137,6 +138,7 @@ def test_a_source_name_stays_text_in_the_log(pool, device, caplog):
     assert caplog.messages[0].isprintable()
 
 
+@pytest.mark.repetitive
 def test_steps_that_check_nothing_draw_one_warning(pool, device, caplog):
     guard, healthy = damaged(pool, device, slots=0)
     for batch, warnings in [(healthy, 0), (calls.reading(device, ([0], 0)), 1), (healthy, 1)]:

@@ -27,6 +27,7 @@ def hashed_slots(guard):
 
 @settings(max_examples=15)
 @given(seed=st.integers(0, 2**32), period=st.sampled_from([1, 2, 3, 8]))
+@pytest.mark.repetitive
 def test_the_promise_holds_while_requests_grow_move_and_take_turns(device, seed, period):
     rng = random.Random(seed)
     cache = canary_calls.random_bytes(24, 4, 16, device=device)
@@ -52,6 +53,7 @@ def test_the_promise_holds_while_requests_grow_move_and_take_turns(device, seed,
             lengths[r] = min(lengths[r] + rng.choice([0, 1, 1, 5]), 32)
 
 
+@pytest.mark.repetitive
 def test_a_period_hashes_everything_once_and_a_shared_prefix_only_once(pool, device):
     guard = Guard(pool, scrub_period=8)
     guard.record(calls.prefill(device, range(64), 16))
@@ -72,6 +74,7 @@ def test_a_period_hashes_everything_once_and_a_shared_prefix_only_once(pool, dev
     )
 
 
+@pytest.mark.repetitive
 def test_without_a_scrub_only_an_audit_reads_bytes(pool, device):
     guard = Guard(pool, scrub_period=None)
     guard.record(calls.prefill(device, [3], 16))
