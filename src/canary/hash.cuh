@@ -35,7 +35,7 @@ __device__ __forceinline__ RowDigest digest_row(StagedRow* warp_rows, const Layo
     }
   };
   int blocks_left = slot < 0 ? 0 : ceil_div(layout.bytes, kDigestBlock);
-  for (uint32_t stage = 0; stage < stager.stages(); ++stage, blocks_left -= kBlocksPerStage) {
+  for (int stage = 0; stage < stager.stages(); ++stage, blocks_left -= kBlocksPerStage) {
     const ulonglong2* blocks = stager.wait(stage);
     if (blocks_left >= kBlocksPerStage) {
 #pragma unroll
@@ -56,12 +56,13 @@ struct SlotDigest {
 };
 
 struct IgnoreDigests {
-  __device__ void operator()(int, int64_t, int, RowDigest) const {}
+  __device__ bool operator()(int, int64_t, int, RowDigest) const { return true; }
 };
 
 // Every thread of a block calls this with a valid slot to hash, or a negative one, and gets that slot's `kv`.
 // `visit(index, slot, source, row_digest)` runs once per source of each slot, on any thread, and its writes
-// are visible to the block on return. The launch needs kHashThreads and kHashSharedBytes.
+// are visible to the block on return. It returns whether `kv` is wanted: that fold is serial too, and is
+// skipped if no visit wants it. The launch needs kHashThreads and kHashSharedBytes.
 template <bool kScan = false, class Visit = IgnoreDigests>
 __device__ __forceinline__ SlotDigest hash_tile(Layouts sources, int64_t slot, Visit visit = {}) {
   extern __shared__ StagedRow rows[];
@@ -81,6 +82,7 @@ __device__ __forceinline__ SlotDigest hash_tile(Layouts sources, int64_t slot, V
   __syncthreads();
 
   uint64_t kv = 0;
+  bool kv_wanted = false;
   const int num_rows = count * sources.count;
   for (int first = 0; first < num_rows; first += kHashThreads) {
     const int row = first + threadIdx.x;
@@ -88,9 +90,8 @@ __device__ __forceinline__ SlotDigest hash_tile(Layouts sources, int64_t slot, V
     const int64_t row_slot = row < num_rows ? slots[owner] : -1;
     const RowDigest found = digest_row<kScan>(rows + warp * kWarp, sources.items[source], row_slot);
     rows[threadIdx.x].digest = found.digest;
-    if (row_slot >= 0) visit(owner, row_slot, source, found);
-    __syncthreads();
-    if (slot >= 0) {
+    kv_wanted |= __syncthreads_or(row_slot >= 0 && visit(owner, row_slot, source, found));
+    if (slot >= 0 && (kv_wanted || first + kHashThreads < num_rows)) {
       const int begin = index * sources.count - first, end = min(begin + sources.count, kHashThreads);
 #pragma unroll 4
       for (int i = max(begin, 0); i < end; ++i) kv = mix(kv ^ rows[i].digest);

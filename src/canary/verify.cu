@@ -37,8 +37,9 @@ void verify(Cuda cuda, const Context& context, const VerifyParams& plan) {
   if (context.num_sources == 0) {
     launch<verify_kernel<false>>(cuda, {capped_blocks(cuda, tiles, 16), kHashThreads}, context, plan, tile);
   } else {
-    const Grid grid = {capped_blocks(cuda, tiles, kHashBlocksPerMultiprocessor), kHashThreads,
-                       kHashSharedBytes};
+    // Multiprocessors get unequal shares of the bandwidth, which spare blocks even out.
+    const Grid grid = {capped_blocks(cuda, tiles, (dense ? 8 : 1) * kHashBlocksPerMultiprocessor),
+                       kHashThreads, kHashSharedBytes};
     launch<verify_kernel<true>>(cuda, grid, context, plan, tile);
   }
 }

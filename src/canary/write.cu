@@ -58,6 +58,7 @@ __device__ void write_digests(const Context& context, const WriteParams& plan, i
 __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     write_kernel(const __grid_constant__ Context context, const __grid_constant__ WriteParams plan,
                  unsigned chain_blocks) {
+  if (threadIdx.x * 8 <= plan.request_capacity) prefetch(plan.offsets + threadIdx.x * 8);
   const int64_t requests = requests_to_write(plan);
   if (blockIdx.x >= chain_blocks) return write_digests(context, plan, requests, blockIdx.x - chain_blocks);
   if (grid_thread() == 0) begin_write(context, plan);

@@ -44,6 +44,11 @@ void launch(Cuda cuda, const Grid& grid, const Args&... args) {
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
 }
 
+// Starts a miss early, where a short kernel would otherwise meet its misses one after another.
+__device__ __forceinline__ void prefetch(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kWarp; }
 
 // How many of the lanes in `mask` come before this one.

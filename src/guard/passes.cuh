@@ -31,14 +31,18 @@ __device__ __forceinline__ void work_on_job(const State& state, const Job& job, 
   static_assert(kMaxGuardSources / 64 <= kHashThreads, "a tile of one slot holds its bits");
   const int size = slots_per_tile(state.sources.count);
   const uint32_t words = state.log.source_words;
+  if (threadIdx.x < state.sources.count) prefetch(state.sources.items + threadIdx.x);
   for (const int64_t count = job.count(state); tile * size < count; tile += stride) {
     const int64_t item = tile * size + threadIdx.x;
     const int64_t slot = threadIdx.x < size && item < count ? job.slot(state, item) : -1;
     flagged[threadIdx.x] = 0;
+    for (int source = 0; !Job::kStoresKv && slot >= 0 && source < state.sources.count; source += 8)
+      prefetch(state.digests_of(slot) + source);
     const SlotDigest mine = hash_tile<Job::kFindNonFinite>(
         state.sources, slot, [&](int index, int64_t row_slot, int source, RowDigest found) {
-          if (job.flag(state, row_slot, source, found))
-            atomicOr(&flagged[index * words + source / 64], 1ull << source % 64);
+          const bool flag = job.flag(state, row_slot, source, found);
+          if (flag) atomicOr(&flagged[index * words + source / 64], 1ull << source % 64);
+          return flag || Job::kStoresKv;
         });
     if (slot >= 0)
       job.finish(state, item, slot, mine.kv, reinterpret_cast<uint64_t*>(flagged + mine.index * words));

@@ -96,7 +96,7 @@ KVC_HD int32_t slot_before(const State& state, const Batch& batch, const Span& s
 // The opt-in job for NaN and Inf where attention multiplies by zero: item (r, offset) is that slot of request
 // r's last page, if it is past the request's end. The reserved pages follow the requests.
 struct ScanPadding {
-  static constexpr bool kFindNonFinite = true;
+  static constexpr bool kFindNonFinite = true, kStoresKv = false;
   Batch batch;
 
   KVC_HD int64_t count(const State& state) const {

@@ -6,13 +6,6 @@
 namespace kvcanary::guard {
 namespace {
 
-struct StampWriter {
-  Batch batch;
-  __device__ void operator()(const State& state, int64_t token) const {
-    stamp_writer(state, batch, state.control->next_call, token);
-  }
-};
-
 // This lane's token of the 32 from `first`.
 __device__ __forceinline__ NewToken lane_token(const State& state, const Batch& batch, uint64_t call,
                                                int32_t first, int32_t end) {
@@ -83,34 +76,95 @@ __device__ __noinline__ void check_item(const State& state, const Batch& batch, 
   if (lane_id() == 0 && stored) atomic_add(&state.control->counters.slots_recorded, stored);
 }
 
-// The first blocks walk the chains, which take longest; the next check; each of the rest hashes a tile.
+// Where each kind of block ends. Both passes share one kernel, since a launch is a fifth of a step's host
+// time.
+struct Roles {
+  unsigned stamping, chaining, checking, hashing;
+};
+
+__device__ void open_call(const State& state, const Batch& batch, const Roles& roles) {
+  if (grid_thread() == roles.stamping * kHashThreads - 1) state.begin_call();  // a warp with no tokens
+  if (grid_thread() < batch.num_tokens) stamp_writer(state, batch, state.control->next_call, grid_thread());
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  __threadfence();
+  atomic_add(&state.control->opened, 1);
+}
+
+// A GPU starts blocks in order, and the stamping ones come first and wait for nothing, so this wait ends.
+__device__ __forceinline__ void wait_until_open(const State& state, unsigned stamping_blocks) {
+  unsigned opened;
+  do {
+    asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(opened) : "l"(&state.control->opened) : "memory");
+  } while (opened != stamping_blocks);
+}
+
+// The last block to finish makes ready for the next call.
+__device__ void close_call(const State& state, const Roles& roles) {
+  __syncthreads();
+  if (threadIdx.x != 0) return;
+  wait_until_open(state, roles.stamping);
+  const unsigned closing_blocks = roles.hashing - roles.stamping;
+  if (atomic_count_modulo(&state.control->closed, closing_blocks) != closing_blocks - 1) return;
+  state.control->opened = 0;
+  state.end_call();
+}
+
+// StoreDigests, started before the stamps are there: it hashes any slot in range, and asks whose it is
+// afterwards.
+struct StoreDigestsEarly : StoreDigests {
+  unsigned stamping_blocks;
+
+  __device__ int64_t slot(const State& state, int64_t index) const {
+    const int64_t slot = slot_of_token(batch, index);
+    return in_range(slot, state.num_slots) ? slot : -1;
+  }
+
+  __device__ bool flag(const State& state, int64_t slot, int source, RowDigest found) const {
+    wait_until_open(state, stamping_blocks);
+    return writer_of(state, state.control->call, slot) >= 0 && StoreDigests::flag(state, slot, source, found);
+  }
+
+  __device__ void finish(const State& state, int64_t index, int64_t slot, uint64_t kv,
+                         uint64_t* flagged) const {
+    if (StoreDigests::slot(state, index) >= 0) StoreDigests::finish(state, index, slot, kv, flagged);
+  }
+};
+
+// The chains come before the hashing because they take longest.
 __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
-    record_kernel(const __grid_constant__ State state, const __grid_constant__ Batch batch,
-                  unsigned chain_blocks, unsigned check_blocks) {
-  if (blockIdx.x >= chain_blocks + check_blocks) {
-    const unsigned others = chain_blocks + check_blocks;
-    work_on_job(state, StoreDigests{batch}, blockIdx.x - others, gridDim.x - others);
-  } else if (blockIdx.x >= chain_blocks) {
-    const int64_t item = grid_thread() - int64_t{chain_blocks} * kHashThreads;
-    if (item == 0) state.end_call();
-    check_item(state, batch, item);
+    record_kernel(const __grid_constant__ State state, const __grid_constant__ Batch batch, Roles roles) {
+  if (blockIdx.x < roles.stamping) return open_call(state, batch, roles);
+  if (blockIdx.x >= roles.checking) {
+    work_on_job(state, StoreDigestsEarly{{batch}, roles.stamping}, blockIdx.x - roles.checking,
+                roles.hashing - roles.checking);
+    return close_call(state, roles);
+  }
+  if (threadIdx.x == 0) wait_until_open(state, roles.stamping);
+  __syncthreads();
+  if (blockIdx.x >= roles.chaining) {
+    check_item(state, batch, grid_thread() - int64_t{roles.chaining} * kHashThreads);
   } else {
-    for (int64_t row = grid_thread() / kWarp; row < batch.num_requests; row += chain_blocks * kHashWarps)
+    const int64_t warps = (roles.chaining - roles.stamping) * kHashWarps;
+    for (int64_t row = grid_thread() / kWarp - roles.stamping * kHashWarps; row < batch.num_requests;
+         row += warps)
       record_chain(state, batch, row);
   }
+  close_call(state, roles);
 }
+
+unsigned blocks_for(int64_t items, int per_block) { return unsigned(ceil_div<int64_t>(items, per_block)); }
 
 }  // namespace
 
 void record(Cuda cuda, const State& state, const Batch& batch) {
-  run_pass<Role::kOpen>(cuda, state, batch.num_tokens, StampWriter{batch});
-  const unsigned chain_blocks =
-      capped_blocks(cuda, ceil_div<int64_t>(batch.num_requests, kHashWarps), kHashBlocksPerMultiprocessor);
-  const auto check_blocks =
-      unsigned(ceil_div<int64_t>(std::max({batch.num_requests, batch.num_tokens, int64_t{1}}), kHashThreads));
-  const auto tiles = unsigned(ceil_div<int64_t>(batch.num_tokens, slots_per_tile(state.sources.count)));
-  launch<record_kernel>(cuda, {chain_blocks + check_blocks + tiles, kHashThreads, kHashSharedBytes}, state,
-                        batch, chain_blocks, check_blocks);
+  Roles roles;
+  roles.stamping = blocks_for(batch.num_tokens + kWarp, kHashThreads);
+  roles.chaining = roles.stamping + capped_blocks(cuda, blocks_for(batch.num_requests, kHashWarps),
+                                                  kHashBlocksPerMultiprocessor);
+  roles.checking = roles.chaining + blocks_for(std::max(batch.num_requests, batch.num_tokens), kHashThreads);
+  roles.hashing = roles.checking + blocks_for(batch.num_tokens, slots_per_tile(state.sources.count));
+  launch<record_kernel>(cuda, {roles.hashing, kHashThreads, kHashSharedBytes}, state, batch, roles);
 }
 
 }  // namespace kvcanary::guard

@@ -48,9 +48,10 @@ KVC_HD int keep_lowest(uint64_t* bits, uint32_t words) {
 }
 
 // A hashing job tells the back end how many items it has and each one's slot (negative: none), may `flag`
-// each source by its digest, and then gets to `finish` the slot with a bit for each flagged source.
+// each source by its digest, and then gets to `finish` the slot with a bit for each flagged source. Its `kv`
+// is valid only if some source was flagged, or with kStoresKv.
 struct CompareQueuedBytes {
-  static constexpr bool kFindNonFinite = false;
+  static constexpr bool kFindNonFinite = false, kStoresKv = false;
   const Batch* batch;  // null where no request asks
   bool scrubbing;
 
@@ -65,9 +66,11 @@ struct CompareQueuedBytes {
       atomic_add(&state.control->counters.slots_hashed, count(state));
       if (scrubbing) atomic_add(&state.control->counters.slots_not_hashed, -count(state));
     }
-    const Record record = state.records[slot];
     if (scrubbing) state.due[slot] = uint32_t(*state.clock_of(slot)) + state.scrub_period;
-    if (kv != record.kv) report(state, slot, record.position, finding(kBytes, record.kv, kv), flagged);
+    uint64_t differs = 0;
+    for (uint32_t word = 0; word < state.log.source_words; ++word) differs |= flagged[word];
+    if (differs)
+      report(state, slot, state.records[slot].position, finding(kBytes, state.records[slot].kv, kv), flagged);
   }
 
   KVC_HD_COLD void report(const State& state, int64_t slot, int64_t position, Finding result,

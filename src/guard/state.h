@@ -28,10 +28,11 @@ struct Counters {
 };
 
 struct Control {
-  uint64_t next_call;     // read while a call opens, written while it closes
-  uint64_t call;          // the other way round
-  uint64_t suspect_call;  // the latest in which the GPU's screen saw something wrong
-  uint32_t queued[2];     // by the call's parity: a call zeroes the next one's
+  uint64_t next_call;       // read while a call opens, written while it closes
+  uint64_t call;            // the other way round
+  uint64_t suspect_call;    // the latest in which the GPU's screen saw something wrong
+  uint32_t queued[2];       // by the call's parity: a call zeroes the next one's
+  uint32_t opened, closed;  // blocks, while a GPU runs both passes of a record in one kernel
   Counters counters;
   LogCursor log;
 };

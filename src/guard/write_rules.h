@@ -152,7 +152,7 @@ KVC_HD bool check_token(const State& state, const Batch& batch, int64_t index) {
 
 // The hashing job.
 struct StoreDigests {
-  static constexpr bool kFindNonFinite = true;
+  static constexpr bool kFindNonFinite = true, kStoresKv = true;
   const Batch& batch;
 
   KVC_HD int64_t count(const State&) const { return batch.num_tokens; }
