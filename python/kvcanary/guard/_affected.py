@@ -1,6 +1,6 @@
 """Which requests and pages a violation taints."""
 
-from collections.abc import Iterable
+from collections.abc import Callable
 
 import torch
 
@@ -26,10 +26,16 @@ def _pages_read(batch: Batch, row: int, length: int, page_size: int, window: int
 
 
 def find_affected(
-    violations: Iterable[Violation], batch: Batch, *, page_size: int, usable: set[int], window: int | None
+    violations: list[Violation],
+    batch: Batch,
+    *,
+    page_size: int,
+    usable: Callable[[int], bool],
+    window: int | None,
 ) -> Affected:
-    violations = list(violations)
-    damaged = {v.page for v in violations if v.page is not None} & usable
+    if not violations:
+        return Affected(requests=frozenset(), pages=frozenset())
+    damaged = {v.page for v in violations if v.page is not None and usable(v.page)}
     requests = {v.request for v in violations if v.request is not None}
     pages = set(damaged)
     lengths = batch.prefix_lens.long().cpu()
@@ -44,4 +50,4 @@ def find_affected(
         if starts:
             requests.add(request)
             pages.update(held[0 if batch.ring_starts is not None else min(starts) :])
-    return Affected(requests=frozenset(requests), pages=frozenset(pages & usable))
+    return Affected(requests=frozenset(requests), pages=frozenset(filter(usable, pages)))

@@ -1,4 +1,3 @@
-import operator
 from collections.abc import Iterable, Mapping
 
 import torch
@@ -9,12 +8,11 @@ from kvcanary.guard._alerts import IdleWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._decode import decode
 from kvcanary.guard._export import ExportFormat
+from kvcanary.guard._indices import Indices, as_tensor, integers
 from kvcanary.guard._memory import allocate
 from kvcanary.guard._results import Affected, Stats, Violation
 from kvcanary.guard._self_test import self_test
 from kvcanary.ops import VerifyPlan
-
-Indices = Iterable[int] | torch.Tensor
 
 
 def _positive_or_none(name: str, value: int | None) -> int:
@@ -64,12 +62,12 @@ class Guard:
     ) -> None:
         _check_names(sources)
         self._handle = make_handler(on_violation)
-        self._reserved_pages = sorted(set(self._integers("reserved_pages", reserved_pages)))
+        self._reserved_pages = frozenset(integers("reserved_pages", reserved_pages))
         self._window = window
         first = next(iter(sources.values()))
         self._native = _native.Guard(
             dict(sources),
-            self._reserved_pages,
+            sorted(self._reserved_pages),
             _positive_or_none("scrub_period", scrub_period),
             _positive_or_none("window", window),
             log_capacity,
@@ -126,8 +124,8 @@ class Guard:
         """The same for single slots, as in the move of a speculative tree's accepted path. -1 is padding."""
         valid = range(-1, self._num_pages * self._page_size)
         self._copy(
-            self._listed("source", source, valid),
-            self._listed("target", target, valid, distinct=True),
+            as_tensor("source", source, valid, self._device),
+            as_tensor("target", target, valid, self._device, distinct=True),
             are_pages=False,
         )
 
@@ -170,8 +168,12 @@ class Guard:
 
     def affected(self, violations: Iterable[Violation], batch: Batch) -> Affected:
         """What to drop: each request of `batch` that holds a damaged page, and its pages from there on. Waits."""
-        usable = set(range(self._num_pages)).difference(self._reserved_pages)
-        return find_affected(violations, batch, page_size=self._page_size, usable=usable, window=self._window)
+        return find_affected(
+            list(violations), batch, page_size=self._page_size, usable=self._is_usable, window=self._window
+        )
+
+    def _is_usable(self, page: int) -> bool:
+        return 0 <= page < self._num_pages and page not in self._reserved_pages
 
     def _settle(self) -> None:
         if self._device.type == "cuda":
@@ -180,31 +182,8 @@ class Guard:
             self._native.publish_stats()
             torch.cuda.current_stream(self._device).synchronize()
 
-    @staticmethod
-    def _integers(name: str, values: Iterable[int]) -> list[int]:
-        try:
-            return [operator.index(value) for value in values]
-        except TypeError as error:
-            raise TypeError(f"{name}: expected a sequence of integers ({error})") from None
-
-    def _listed(self, name: str, indices: Indices, valid: range, *, distinct: bool = False) -> torch.Tensor:
-        """A list is checked here. A tensor is checked on the device, where a wild index becomes a violation."""
-        if isinstance(indices, torch.Tensor):
-            if indices.ndim != 1:
-                raise ValueError(f"{name}: expected one axis, got shape {list(indices.shape)}")
-            return indices
-        values = self._integers(name, indices)
-        for value in values:
-            if value not in valid:
-                raise ValueError(
-                    f"{name}: expected indices from {valid.start} to {valid.stop - 1}, got {value}"
-                )
-        if distinct and len(set(values) - {-1}) != len(values) - values.count(-1):
-            raise ValueError(f"{name}: expected each index once, got a repeat")
-        return torch.tensor(values, dtype=torch.int64, device="cpu").to(self._device, non_blocking=True)
-
     def _pages(self, name: str, pages: Indices, *, distinct: bool = False) -> torch.Tensor:
-        return self._listed(name, pages, range(self._num_pages), distinct=distinct)
+        return as_tensor(name, pages, range(self._num_pages), self._device, distinct=distinct)
 
     def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
         room = len(pages) * self._page_size
