@@ -1,0 +1,1 @@
+"""kvcanary inside serving engines. Each needs its engine installed."""

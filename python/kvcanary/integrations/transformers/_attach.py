@@ -1,0 +1,159 @@
+"""The one call, and what it returns."""
+
+import types
+import weakref
+from typing import Any
+
+from kvcanary.guard._alerts import OnViolation, logger
+from kvcanary.integrations.transformers._hooks import Hooks
+from kvcanary.integrations.transformers._layout import engine_class, find_layout, refusal
+from kvcanary.integrations.transformers._results import EngineStats, EngineViolation, Findings
+from kvcanary.integrations.transformers._session import Original, Session
+
+
+def attach(
+    engine: Any, *, on_violation: OnViolation = "log", scrub_period: int | None = 128
+) -> "EngineGuard":
+    """Guard every layer of the KV cache in transformers' continuous batching.
+
+    Args:
+        engine: a model, for all that `generate_batch`, `init_continuous_batching` and
+            `continuous_batching_context_manager` start from now on; or one manager that is not running.
+        on_violation: "log"; "raise", which stops the engine and fails its requests; or a callable that takes an
+            EngineViolation, on the engine's thread. Each acts before the request's final result leaves.
+        scrub_period: as for `kvcanary.Guard`.
+    """
+    return EngineGuard(engine, on_violation=on_violation, scrub_period=scrub_period)
+
+
+class EngineGuard:
+    """What `attach` returns. As a context manager it detaches at the end. Its results suit any thread."""
+
+    def __init__(self, engine: Any, *, on_violation: OnViolation, scrub_period: int | None) -> None:
+        if scrub_period is not None and (not isinstance(scrub_period, int) or scrub_period <= 0):
+            raise ValueError(f"scrub_period: expected a positive count or None, got {scrub_period!r}")
+        self._layout = find_layout()
+        self._findings = Findings(on_violation)
+        self._scrub_period = scrub_period
+        self._attached = True
+        self._model: Any = None
+        self._managers: weakref.WeakSet[Any] = weakref.WeakSet()
+        if isinstance(engine, engine_class("continuous_api.ContinuousBatchingManager")):
+            self._attach_to_manager(engine)
+        elif hasattr(engine, "init_continuous_batching"):
+            # A wrapper, such as PEFT's or torch.compile's, passes the call on to the model inside it.
+            self._attach_to_model(engine.init_continuous_batching.__self__)
+        else:
+            raise TypeError(
+                "engine: expected a model with continuous batching or a ContinuousBatchingManager, "
+                f"got {type(engine).__name__}"
+            )
+
+    @property
+    def violations(self) -> list[EngineViolation]:
+        """The first 1,024 different violations, oldest first."""
+        return self._findings.violations()
+
+    def stats(self) -> EngineStats:
+        """Totals over all engines. They lag by up to 64 steps while one is busy."""
+        return self._findings.stats()
+
+    def detach(self) -> None:
+        """Guard no further engines; a running one stays guarded until it stops.
+
+        Raises the error that the guard stopped an engine with, if there was one.
+        """
+        if not self._attached:
+            return
+        self._attached = False
+        if self._model is not None:
+            del self._model.init_continuous_batching
+        running = any(manager.is_running() for manager in self._managers)
+        for manager in self._managers:
+            # One that stops at this moment removes its hooks itself.
+            if not manager.is_running() and hasattr(manager, "_kvcanary"):
+                manager._kvcanary.remove()
+        if self._findings.error is not None:
+            raise self._findings.error
+        if not running and not self.stats().slots_checked:
+            logger.warning("nothing was checked: only continuous batching is guarded, not `generate`")
+
+    def __enter__(self) -> "EngineGuard":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.detach()
+
+    def _attach_to_model(self, model: Any) -> None:
+        if "init_continuous_batching" in vars(model):
+            raise RuntimeError("engine: this model is guarded already")
+        _check_device(model)
+        if (kept := getattr(model, "_cached_continuous_batching_manager", None)) is not None:
+            self._attach_to_manager(kept)
+
+        def init_continuous_batching(model: Any, *args: Any, **kwargs: Any) -> Any:
+            manager = type(model).init_continuous_batching(model, *args, **kwargs)
+            if self._attached and manager not in self._managers:
+                self._attach_to_manager(manager)
+            return manager
+
+        # A method, not a closure over the model, so that a deep copy of the model serves its own weights.
+        model.init_continuous_batching = types.MethodType(init_continuous_batching, model)
+        self._model = model
+
+    def _attach_to_manager(self, manager: Any) -> None:
+        if hasattr(manager, "_kvcanary"):
+            raise RuntimeError("engine: this manager is guarded already")
+        if manager.is_running():
+            raise RuntimeError("engine: this manager is running; attach before `start`")
+        if manager.batch_processor and self._layout.has_cached_prefixes(manager.batch_processor.cache):
+            raise RuntimeError(
+                "engine: this manager keeps prefixes that were cached unguarded; attach to a new one, after "
+                "`model.destroy_cached_continuous_batching_manager()` if it is persistent"
+            )
+        _check_device(manager.model)
+        manager._kvcanary = _LoopHooks(self, manager)
+        self._managers.add(manager)
+
+
+def _check_device(model: Any) -> None:
+    if model.device.type not in ("cpu", "cuda"):
+        raise refusal(f"the model is on {model.device}, and only CPU and CUDA are supported")
+
+
+class _LoopHooks:
+    """Gives each run of a manager's loop a Session. Warm-up runs outside the loop, and so is never seen."""
+
+    def __init__(self, owner: EngineGuard, manager: Any) -> None:
+        self._owner, self._manager = owner, weakref.ref(manager)
+        self._session: Session | None = None
+        self._hooks = Hooks()
+        self._hooks.wrap(manager, "_run_generation_loop", self._run)
+        self._hooks.wrap(manager, "_generation_loop_body", self._turn)
+
+    def _run(self, original: Original, *args: Any, **kwargs: Any) -> None:
+        try:
+            original(*args, **kwargs)
+        finally:
+            self._session = None
+            if not self._owner._attached:
+                self.remove()
+
+    def _turn(self, original: Original, processor: Any, *args: Any, **kwargs: Any) -> Any:
+        if self._session is None:
+            owner = self._owner
+            try:
+                self._session = Session(processor, owner._layout, owner._findings, owner._scrub_period)
+            except Exception as error:
+                owner._findings.error = owner._findings.error or error
+                raise
+        result = original(processor, *args, **kwargs)
+        self._session.after_turn()
+        return result
+
+    def remove(self) -> None:
+        self._hooks.remove()
+        manager: Any = self._manager()
+        vars(manager).pop("_kvcanary", None)
+        if manager.batch_processor is not None:
+            vars(manager.batch_processor).pop("_kvcanary_guards", None)

@@ -1,0 +1,73 @@
+"""What an EngineGuard gives back, and the part of it that outlives an engine."""
+
+import threading
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, fields, replace
+
+from kvcanary.guard._alerts import OnViolation, make_handler
+from kvcanary.guard._results import Stats, Violation
+
+KEPT_VIOLATIONS = 1024
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineViolation(Violation):
+    """A Violation in the engine's terms. `request` only numbers the requests as they come."""
+
+    request_id: str | None
+    layers: tuple[int, ...]
+    """The layers whose bytes differ. For a wrong record or table entry, all that use that table."""
+    affected: frozenset[str]
+    """`request_id`, and the other requests that hold the same page."""
+
+    def __str__(self) -> str:
+        others = len(self.affected - {self.request_id})
+        who = f"request {self.request_id!r}" + (f" (and {others} more on that page)" if others else "")
+        return f"{who}: {Violation.__str__(replace(self, request=None))}"
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class EngineStats(Stats):
+    """`steps` counts forward passes. A slot counts once for each group of layers."""
+
+    hits_audited: int
+    """Audits of a request that took over pages: by a cache hit, fork, merge or return from the CPU."""
+    exits_audited: int
+    """Audits of a request that finished or was preempted."""
+
+
+class Findings:
+    """Written by the engines' threads, read by any."""
+
+    def __init__(self, on_violation: OnViolation) -> None:
+        self._handle = make_handler(on_violation)
+        self._lock = threading.Lock()
+        self._counts: Counter[str] = Counter()
+        self._violations: dict[object, EngineViolation] = {}
+        self.error: Exception | None = None
+        """What the guard stopped an engine with."""
+
+    def count(self, increments: Mapping[str, int]) -> None:
+        with self._lock:
+            self._counts.update(increments)
+
+    def report(self, violations: list[EngineViolation]) -> None:
+        with self._lock:
+            for new in violations:
+                key = (new.request_id, new.position, new.slot, new.reasons, new.sources, new.layers)
+                if old := self._violations.get(key):
+                    self._violations[key] = replace(
+                        old, count=old.count + new.count, affected=old.affected | new.affected
+                    )
+                elif len(self._violations) < KEPT_VIOLATIONS:
+                    self._violations[key] = new
+        self._handle(list(violations))
+
+    def violations(self) -> list[EngineViolation]:
+        with self._lock:
+            return list(self._violations.values())
+
+    def stats(self) -> EngineStats:
+        with self._lock:
+            return EngineStats(**{field.name: self._counts[field.name] for field in fields(EngineStats)})
