@@ -3,6 +3,7 @@
 import typer
 
 from kvcanary.cli.check import check
+from kvcanary.cli.demo import demo
 from kvcanary.cli.drill import drill
 from kvcanary.cli.info import info
 
@@ -18,6 +19,7 @@ def _root() -> None:
 
 app.command()(drill)
 app.command()(check)
+app.command()(demo)
 app.command()(info)
 
 

@@ -1,0 +1,114 @@
+"""`kvcanary demo`. It imports transformers only when it runs."""
+
+import contextlib
+import importlib
+import json
+import sys
+from functools import partial
+from typing import Annotated, Any, NoReturn
+
+import torch
+import typer
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
+
+from kvcanary import _native
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def _give_up(message: str) -> NoReturn:
+    shown = "".join(char if char.isprintable() else " " for char in message)
+    print(f"kvcanary demo: {shown}", file=sys.stderr)
+    raise typer.Exit(2)
+
+
+def _import_transformers() -> Any:
+    try:
+        importlib.import_module("psutil")
+        transformers = importlib.import_module("transformers")
+    except ImportError as error:
+        _give_up(f"{error}. Install what the demo needs with: pip install 'kvcanary[transformers]'")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def _pick_device() -> torch.device:
+    if not torch.cuda.is_available():
+        return torch.device("cpu")
+    try:
+        _native.check_gpu(torch.cuda.current_device())
+    except RuntimeError as error:
+        print(f"kvcanary demo: using the CPU: {error}", file=sys.stderr)
+        return torch.device("cpu")
+    return torch.device("cuda")
+
+
+def _run(model: str, version: str) -> dict[str, Any]:
+    from kvcanary.cli import demo_faults, demo_models, demo_report
+    from kvcanary.integrations.transformers._layout import find_layout
+
+    try:
+        find_layout()
+    except RuntimeError as error:
+        _give_up(str(error))
+    device, console = _pick_device(), Console(stderr=True)
+    columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
+    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
+        task = progress.add_task("", total=(1 + len(demo_faults.FAULTS)) * (demo_faults.NEW_TOKENS + 2))
+
+        def begin(stage: str) -> None:
+            progress.update(task, description=stage)
+            if not console.is_terminal:
+                print(f"{stage}...", file=sys.stderr)
+
+        begin("Loading the model")
+        try:
+            subject = demo_models.load(model, device)
+        except Exception as error:  # the hub, the file system and the model's own code each have theirs
+            _give_up(f"cannot load --model {model!r} (`--model tiny` needs no download): {error}")
+        advance, faults = partial(progress.advance, task), []
+        try:
+            begin("Clean run")
+            clean = demo_faults.serve(subject, None, advance)
+            for name, fault in demo_faults.FAULTS.items():
+                begin(f"Fault: {name}")
+                faults.append(
+                    demo_report.fault_entry(name, demo_faults.serve(subject, fault, advance), clean)
+                )
+        except (RuntimeError, ValueError) as error:
+            _give_up(f"cannot serve --model {model!r} with continuous batching: {error}")
+    entry = demo_report.clean_entry(subject, clean)
+    return {
+        "format_version": 1,
+        "model": model,
+        "layers": subject.model.config.get_text_config().num_hidden_layers,
+        "device": torch.cuda.get_device_name() if device.type == "cuda" else "cpu",
+        "transformers": version,
+        "clean": entry,
+        "faults": faults,
+        "problems": demo_report.problems(entry, faults),
+    }
+
+
+def demo(
+    model: Annotated[
+        str,
+        typer.Option(metavar="NAME_OR_PATH", help="A causal language model, or `tiny` for random weights."),
+    ] = DEFAULT_MODEL,
+    as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
+) -> None:
+    """Serve a model with its KV cache guarded, then corrupt the cache and see each fault located.
+
+    Exits 1 on a false alarm or a miss, and 2 if it cannot run.
+    """
+    with contextlib.redirect_stdout(sys.stderr):
+        document = _run(model, _import_transformers().__version__)
+    if as_json:
+        print(json.dumps(document, indent=2))
+    else:
+        from kvcanary.cli.demo_report import show
+
+        show(document, Console())
+    raise typer.Exit(1 if document["problems"] else 0)

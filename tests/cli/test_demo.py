@@ -1,0 +1,108 @@
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+from typer.testing import CliRunner
+
+from kvcanary import Guard
+from kvcanary.cli import app
+
+transformers = pytest.importorskip("transformers")
+
+
+@pytest.fixture(autouse=True)
+def keep_verbosity():
+    before = transformers.logging.get_verbosity()
+    yield
+    transformers.logging.set_verbosity(before)
+
+
+def demo(*arguments):
+    return CliRunner().invoke(app, ["demo", *arguments], env={"COLUMNS": "80"}, catch_exceptions=False)
+
+
+def check_success(document, last_layer):
+    assert document["clean"]["violations"] == 0
+    assert document["clean"]["slots_checked"] > 1000
+    assert document["clean"]["hits_audited"] == 2
+    assert document["device"] == (torch.cuda.get_device_name() if torch.cuda.is_available() else "cpu")
+    assert [(fault["name"], fault["caught"]) for fault in document["faults"]] == [
+        ("bit flip", True),
+        ("lost layer", True),
+        ("wrong table entry", True),
+    ]
+    assert document["faults"][0]["found"]["sources"] == [f"layer{last_layer}.v"]
+
+
+def test_json_is_all_that_a_process_prints():
+    command = [sys.executable, "-m", "kvcanary", "demo", "--model", "tiny", "--json"]
+    result = subprocess.run(command, capture_output=True, text=True, check=True)
+    check_success(json.loads(result.stdout), last_layer=3)
+    assert "Clean run" in result.stderr
+
+
+@pytest.mark.large
+def test_the_real_model():
+    result = demo("--json")
+    assert result.exit_code == 0, result.output
+    document = json.loads(result.stdout)
+    check_success(document, last_layer=29)
+    assert "Paris" in document["clean"]["outputs"][0]["text"]
+
+
+def test_the_table_fits_80_columns():
+    result = demo("--model", "tiny")
+    assert result.exit_code == 0
+    assert max(map(len, result.stdout.splitlines())) <= 80
+    assert "…" not in result.stdout
+    for text in ("0 violations", "req_1, position", "layer3.v", "layer2.k", "Every fault was located"):
+        assert text in result.stdout
+
+
+def test_a_miss_exits_1(monkeypatch):
+    monkeypatch.setattr(Guard, "verify", lambda *_: None)
+    monkeypatch.setattr(Guard, "audit", lambda *_: None)
+    result = demo("--model", "tiny")
+    assert result.exit_code == 1
+    assert result.stdout.count("MISSED") == 3
+    assert "checked nothing" in " ".join(result.stdout.split())
+
+
+def test_a_false_alarm_exits_1(monkeypatch):
+    monkeypatch.setattr(Guard, "record", lambda *_: None)
+    result = demo("--model", "tiny", "--json")
+    assert result.exit_code == 1
+    assert json.loads(result.stdout)["clean"]["violations"] > 0
+
+
+@pytest.mark.parametrize("name", ["empty", "no such \x1b[2J[bold]folder"])
+def test_a_bad_model_exits_2(tmp_path, name):
+    (tmp_path / "empty").mkdir()
+    result = demo("--model", str(tmp_path / name), "--json")
+    assert (result.exit_code, result.stdout) == (2, "")
+    assert f"cannot load --model {str(tmp_path / name)!r}" in result.stderr
+    assert "\x1b[2J" not in result.stderr
+
+
+def test_a_model_without_its_tokenizer_exits_2(tmp_path):
+    sizes = {"vocab_size": 8, "hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    config = transformers.AutoConfig.for_model("gpt2", **sizes)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path)
+    result = demo("--model", str(tmp_path))
+    assert result.exit_code == 2
+    assert "tokenizer" in result.stderr
+
+
+@pytest.mark.parametrize("package", ["transformers", "psutil"])
+def test_a_missing_extra_exits_2(monkeypatch, package):
+    monkeypatch.setitem(sys.modules, package, None)
+    result = demo()
+    assert result.exit_code == 2
+    assert "pip install 'kvcanary[transformers]'" in result.stderr
+
+
+def test_other_commands_do_not_import_transformers():
+    check = "import sys, kvcanary.cli; sys.exit('transformers' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0
