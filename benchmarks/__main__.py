@@ -16,6 +16,7 @@ SUITES: dict[str, bool] = {
     "canary": True,
     "startup": True,
     "always_on": True,
+    "serving": True,
     "cpu_hashing": False,
     "plan": True,
     "sweep": False,
