@@ -1,6 +1,6 @@
 #include "common/parallel.h"
+#include "common/vectorised.h"
 #include "logits/softcap.h"
-#include "logits/vectorised.h"
 
 namespace kvcanary::logits {
 namespace {

@@ -3,7 +3,7 @@
 
 #include "common/isa.h"
 
-namespace kvcanary::logits {
+namespace kvcanary {
 
 template <auto loop, class... Args>
 KVC_TARGET_AVX512 auto run_with_avx512(Args... args) {
@@ -24,4 +24,4 @@ auto vectorised(Args... args) {
   return loop(args...);
 }
 
-}  // namespace kvcanary::logits
+}  // namespace kvcanary
