@@ -32,7 +32,18 @@ struct Pack {
   }
 
   // The compiler splits a plain assignment into one store for each item.
-  __device__ void store(T* address) const { __stwb(reinterpret_cast<Word*>(address), bits_as<Word>(*this)); }
+  __device__ void store(T* address) const {
+    const Word word = bits_as<Word>(*this);
+    if constexpr (sizeof(Word) == 16) {
+      asm volatile("st.global.v4.b32 [%0], {%1, %2, %3, %4};" ::"l"(__cvta_generic_to_global(address)),
+                   "r"(word.x), "r"(word.y), "r"(word.z), "r"(word.w)
+                   : "memory");
+    } else {
+      asm volatile("st.global.v2.b32 [%0], {%1, %2};" ::"l"(__cvta_generic_to_global(address)), "r"(word.x),
+                   "r"(word.y)
+                   : "memory");
+    }
+  }
 };
 
 }  // namespace kvcanary::logits
