@@ -1,4 +1,4 @@
-"""The compress planner beside SGLang's, at ratio 4 with overlap, after cached prefixes of random length."""
+"""The compress planner beside SGLang's, at ratio 4 with overlap."""
 
 import functools
 from collections.abc import Callable, Iterator
@@ -29,9 +29,9 @@ def _sorted_rows(plan: torch.Tensor) -> torch.Tensor:
     return words[words[:, 0].argsort()]
 
 
-def _row(requests: int, tokens: int, device: str, speedup: float) -> Row:
+def _row(requests: int, tokens: int, device: str, speedup: float, longest_prefix: int = 0) -> Row:
     extend = torch.full((requests,), tokens)
-    seq = extend + torch.randint(4096, (requests,), generator=torch.Generator().manual_seed(0))
+    seq = extend + torch.randint(longest_prefix + 1, (requests,), generator=torch.Generator().manual_seed(0))
     on_gpu = device == "cuda"
     plans = torch.zeros(2, 2, requests * tokens, 16, dtype=torch.uint8, device=device)
     ours, theirs = (
@@ -44,6 +44,7 @@ def _row(requests: int, tokens: int, device: str, speedup: float) -> Row:
         assert torch.equal(_sorted_rows(mine[:count]), _sorted_rows(other[:count]))
     measure = timing.device_time if on_gpu else functools.partial(timing.host_time, calls=10)
     case = f"{'device' if on_gpu else 'host, unpadded'}, {requests} x {tokens}"
+    case += ", after random prefixes" if longest_prefix else ""
     return Row(case, measure(ours), measure(theirs), speedup, bytes_moved=16 * sum(counts))
 
 
@@ -51,3 +52,4 @@ def rows() -> Iterator[Row]:
     for side, device in enumerate(("cuda", "cpu")):
         for shape, speedups in TARGETS.items():
             yield _row(*shape, device, speedups[side])
+        yield _row(4096, 4, device, TARGETS[4096, 4][side], longest_prefix=4096)

@@ -15,7 +15,7 @@ struct BlockShape {
 };
 
 using SmallBatch = BlockShape<256, 1>;
-using LargeBatch = BlockShape<512, 4>;
+using LargeBatch = BlockShape<256, 4>;
 constexpr int kThreadsPerMultiprocessor = 512;
 
 enum Plan { kCompress, kWrite };

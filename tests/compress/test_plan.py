@@ -111,7 +111,7 @@ def test_group_boundaries_for_any_ratio(device):
 
 
 @pytest.mark.parametrize(
-    ("batch", "longest"), [(0, 0), (2, 200_000), (256, 64), (257, 64), (2048, 9), (2049, 9), (70_001, 5)]
+    ("batch", "longest"), [(0, 0), (2, 200_000), (256, 64), (257, 64), (1024, 9), (1025, 9), (70_001, 5)]
 )
 def test_any_batch_size(device, batch, longest):
     rng = random.Random(batch)
