@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from kvcanary import _native
 from kvcanary.logits import softcap, softcap_, token_logprobs
 
 
@@ -29,7 +30,9 @@ def inputs(device, rows):
 @pytest.mark.large
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_compiles_as_one_graph_with_changing_shapes(device):
-    compiled = torch.compile(pipeline, fullgraph=True, dynamic=True)
+    # On the CPU, Inductor's first C++ build would take longer than all the other tests together.
+    backend = "inductor" if device.type == "cuda" else "aot_eager"
+    compiled = torch.compile(pipeline, fullgraph=True, dynamic=True, backend=backend)
     for rows in (3, 5):
         arguments = inputs(device, rows)
         torch.testing.assert_close(compiled(*arguments), pipeline(*arguments), rtol=0, atol=0)
@@ -76,9 +79,13 @@ def test_the_thread_count_changes_no_result():
 
 
 @pytest.mark.parametrize("isa", ["baseline", "avx2"])
-def test_narrower_instruction_sets_are_as_accurate(isa):
-    chosen = "(fp64 or bends or casts or special or infinities) and not 262144"
-    files = [Path(__file__).with_name(name) for name in ("test_softcap.py", "test_token_logprobs.py")]
+def test_narrower_instruction_sets_are_as_good(isa):
+    widths = ["baseline", "avx2", "avx512"]
+    if widths.index(isa) >= widths.index(_native.cpu_isa()):
+        pytest.skip(f"{isa} is not narrower than what the other tests run on")
+    chosen = "every_value or bends or casts or infinities or 50257 or any_ratio or 257-64"
+    here = Path(__file__).parent
+    files = [here / "test_softcap.py", here / "test_token_logprobs.py", here.parent / "compress"]
     command = [sys.executable, "-m", "pytest", "-q", "-m", "not cuda", "-k", chosen, *files]
     run = subprocess.run(command, env={**os.environ, "KVCANARY_CPU_ISA": isa}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout

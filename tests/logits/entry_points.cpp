@@ -1,0 +1,115 @@
+// The C++ calls as a user makes them, then with the sizes, strides and pointers that no tensor can have.
+#include <kvcanary/kvcanary.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <initializer_list>
+
+using namespace kvcanary;
+
+#define EXPECT(condition)                                                           \
+  if (!(condition)) {                                                               \
+    std::fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, last_error()); \
+    std::exit(1);                                                                   \
+  }
+
+template <class Params, class Field, class Call>
+void expect_refused(Call call, Params params, Field Params::* field, std::initializer_list<Field> values) {
+  for (const Field& value : values) {
+    params.*field = value;
+    EXPECT(call(params, Device{}) == Status::kInvalidArgument && std::strstr(last_error(), "expected"));
+  }
+}
+
+const std::initializer_list<int64_t> kImpossible = {-1, INT64_MIN, INT64_MAX, int64_t{1} << 62};
+
+void check_softcap() {
+  using P = SoftcapParams;
+  const float shards[2][2][2] = {{{0, 2000}, {3, 0}}, {{-2000, 9}, {0, 9}}};
+  float output[2][3];
+  const P good{.rows = 2,
+               .columns = 3,
+               .input = shards,
+               .input_row_stride = 2,
+               .shard_columns = 2,
+               .shard_stride = 4,
+               .output = output,
+               .output_row_stride = 3,
+               .cap = 30};
+  EXPECT(softcap(good, Device{}) == Status::kOk);
+  EXPECT(output[0][1] == 30 && output[0][2] == -30 && std::abs(output[1][0] - 30 * std::tanh(0.1)) < 1e-5);
+
+  for (auto field : {&P::rows, &P::columns, &P::input_row_stride, &P::shard_stride, &P::output_row_stride}) {
+    expect_refused(softcap, good, field, kImpossible);
+  }
+  expect_refused(softcap, good, &P::shard_columns, {int64_t{-1}});
+  expect_refused<P, const void*>(softcap, good, &P::input,
+                                 {nullptr, reinterpret_cast<const char*>(shards) + 1});
+  expect_refused(softcap, good, &P::output_type, {FloatType{3}, FloatType{-1}});
+  expect_refused(softcap, good, &P::struct_size, {uint64_t{0}, uint64_t{sizeof(P) + 8}});
+}
+
+void check_token_logprobs() {
+  using P = TokenLogprobsParams;
+  const float logits[2][4] = {{1, 1, 1, 1}, {0, 0, -INFINITY, -INFINITY}};
+  const int64_t targets[2][2] = {{0, 4}, {1, 2}};
+  float output[2][2];
+  uint64_t scratch[2];
+  EXPECT(token_logprobs_scratch_bytes(2, 4) == sizeof(scratch));
+  EXPECT(token_logprobs_scratch_bytes(INT64_MAX, INT64_MAX) == -1);
+  const P good{.rows = 2,
+               .columns = 4,
+               .logits = logits,
+               .logits_row_stride = 4,
+               .targets = targets,
+               .targets_per_row = 2,
+               .targets_row_stride = 2,
+               .output = output[0],
+               .scratch = scratch,
+               .scratch_bytes = sizeof(scratch)};
+  EXPECT(token_logprobs(good, Device{}) == Status::kOk);
+  EXPECT(std::abs(output[0][0] + std::log(4)) < 1e-6 && std::abs(output[1][0] + std::log(2)) < 1e-6);
+  EXPECT(std::isnan(output[0][1]) && output[1][1] == -INFINITY);
+
+  for (auto field : {&P::rows, &P::columns, &P::logits_row_stride, &P::targets_per_row,
+                     &P::targets_row_stride, &P::targets_column_stride}) {
+    expect_refused(token_logprobs, good, field, kImpossible);
+  }
+  expect_refused(token_logprobs, good, &P::scratch_bytes, {int64_t{15}});
+  expect_refused<P, void*>(token_logprobs, good, &P::scratch, {nullptr, output});
+  expect_refused(token_logprobs, good, &P::target_bytes, {0, 2});
+}
+
+void check_planner() {
+  using P = PlanPrefillParams;
+  const int64_t lengths[] = {6, 6};
+  PlanRow compress[12], write[12];
+  const P good{.batch_size = 2,
+               .extend_lens = lengths,
+               .seq_lens = lengths,
+               .capacity = 12,
+               .compress_plan = compress,
+               .write_plan = write,
+               .compress_ratio = 4,
+               .overlap = true};
+  PlanCounts counts;
+  EXPECT(plan_prefill(good, &counts, Device{}) == Status::kOk);
+  EXPECT(counts.compress_rows == 2 && counts.write_rows == 12 && compress[1].ragged_id == 9);
+
+  const auto plan = [](const P& params, const Device& device) {
+    return plan_prefill(params, nullptr, device);
+  };
+  EXPECT(plan(good, Device{}) == Status::kOk);
+  for (auto field : {&P::batch_size, &P::capacity, &P::compress_ratio})
+    expect_refused(plan, good, field, kImpossible);
+  expect_refused<P, void*>(plan, good, &P::write_plan, {nullptr, compress + 11});
+  expect_refused<P, const int64_t*>(plan, good, &P::seq_lens, {nullptr});
+}
+
+int main() {
+  check_softcap();
+  check_token_logprobs();
+  check_planner();
+}
