@@ -13,13 +13,13 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvcanary import _native
+from kvcanary.consistency._errors import printable
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 def _give_up(message: str) -> NoReturn:
-    shown = "".join(char if char.isprintable() else " " for char in message)
-    print(f"kvcanary demo: {shown}", file=sys.stderr)
+    print(f"kvcanary demo: {printable(' '.join(message.split()))}", file=sys.stderr)
     raise typer.Exit(2)
 
 

@@ -10,6 +10,7 @@ from rich.text import Text
 
 from kvcanary.cli.demo_faults import FAULT_STEP, VICTIM, Outcome
 from kvcanary.cli.demo_models import Subject
+from kvcanary.consistency._errors import printable
 from kvcanary.guard._results import reason_names
 from kvcanary.integrations.transformers import EngineViolation
 
@@ -67,8 +68,7 @@ def problems(clean: Document, faults: list[Document]) -> list[str]:
 
 def plain(text: str, style: str = "") -> Text:
     """Text that cannot steer a terminal."""
-    shown = "".join(char if char.isprintable() else repr(char)[1:-1] for char in " ".join(text.split()))
-    return Text(shown, style=style)
+    return Text(printable(" ".join(text.split())), style=style)
 
 
 def _place(place: Document) -> str:

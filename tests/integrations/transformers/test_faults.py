@@ -1,10 +1,14 @@
 """Faults put into a live engine, and where they are said to be."""
 
+import io
+import json
+
 import pytest
 import torch
 
 from integrations.transformers.harness import LAYERS, OLD_LAYOUT, PAGE, WINDOW, Run, prompt, spy, tiny_model
 from kvcanary import CorruptionError, Reason
+from kvcanary.monitor import JsonLines, PrometheusCollector
 
 TWO = {"alice": prompt(13, 1), "bob": prompt(14, 2)}
 EVERY_LAYER = tuple(range(LAYERS))
@@ -28,7 +32,7 @@ def test_the_scrub_finds_a_bit_flip(any_device, kind, layer, overlap):
     run.guarded(scrub_period=4)
     assert places(run) == {flipped("bob", 13, layer)}
     assert 3 < run.guard.violations[0].step <= 3 + 4
-    assert run.guard.violations[0].affected == {"bob"}
+    assert run.guard.violations[0].affected == ("bob",)
 
 
 @pytest.mark.cuda
@@ -104,7 +108,7 @@ def test_a_cache_hit_is_audited_at_once(device):
     first = run.guarded(scrub_period=None).guard.violations[0]
     assert run.seen["hit"] == 1
     assert (first.request_id, first.position, first.layers, first.step) == ("bob", 6, (1,), 1)
-    assert first.affected == {"alice", "bob"}
+    assert first.affected == ("alice", "bob")
 
 
 def test_a_fork_that_loses_a_layer(device):
@@ -205,6 +209,17 @@ def test_log_names_the_request_as_text(device, caplog):
     run.actions[5] = lambda: run.flip(name, 0, 2)
     assert len(run.guarded().tokens[name]) == 12
     assert f"request {name!r}: bytes in 'layer2.v'" in caplog.text
+
+
+def test_json_lines_and_prometheus_take_an_engine_guard():
+    pytest.importorskip("prometheus_client")
+    run, lines = Run(tiny_model("llama", "cpu"), TWO), io.StringIO()
+    run.actions[5] = lambda: run.flip("bob", 0, 2)
+    run.guarded(on_violation=JsonLines(lines), scrub_period=None)
+    line = json.loads(lines.getvalue())
+    assert (line["request_id"], line["layers"], line["affected"]) == ("bob", [2], ["bob"])
+    metrics = {family.name: family.samples[0].value for family in PrometheusCollector(run.guard).collect()}
+    assert (metrics["kvcanary_steps"], metrics["kvcanary_violations_found"]) == (12, 1)
 
 
 @pytest.mark.skipif(not OLD_LAYOUT, reason="a fault of 5.17")

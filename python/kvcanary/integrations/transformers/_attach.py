@@ -54,8 +54,15 @@ class EngineGuard:
         """The first 1,024 different violations, oldest first."""
         return self._findings.violations()
 
-    def stats(self) -> EngineStats:
-        """Totals over all engines. They lag by up to 64 steps while one is busy."""
+    def stats(self, *, wait: bool = False) -> EngineStats:
+        """Totals over all engines. They lag by up to 64 steps while one is busy.
+
+        `wait` is there for code that takes a Guard, such as PrometheusCollector, and must be False.
+        """
+        if wait:
+            raise ValueError(
+                "wait: expected False, since only an engine's own thread may wait for its device"
+            )
         return self._findings.stats()
 
     def detach(self) -> None:

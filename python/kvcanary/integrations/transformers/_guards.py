@@ -75,7 +75,7 @@ class CacheGuards:
                         **plain,
                         request_id=name,
                         layers=tuple(named or group.layers),
-                        affected=holders[key] if name is None else holders[key] | {name},
+                        affected=tuple(sorted(holders[key] if name is None else holders[key] | {name})),
                     )
                 )
         return taken

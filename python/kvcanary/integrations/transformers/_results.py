@@ -18,11 +18,11 @@ class EngineViolation(Violation):
     request_id: str | None
     layers: tuple[int, ...]
     """The layers whose bytes differ. For a wrong record or table entry, all that use that table."""
-    affected: frozenset[str]
-    """`request_id`, and the other requests that hold the same page."""
+    affected: tuple[str, ...]
+    """`request_id`, and the other requests that hold the same page, sorted."""
 
     def __str__(self) -> str:
-        others = len(self.affected - {self.request_id})
+        others = len(set(self.affected) - {self.request_id})
         who = f"request {self.request_id!r}" + (f" (and {others} more on that page)" if others else "")
         return f"{who}: {Violation.__str__(replace(self, request=None))}"
 
@@ -57,9 +57,8 @@ class Findings:
             for new in violations:
                 key = (new.request_id, new.position, new.slot, new.reasons, new.sources, new.layers)
                 if old := self._violations.get(key):
-                    self._violations[key] = replace(
-                        old, count=old.count + new.count, affected=old.affected | new.affected
-                    )
+                    affected = tuple(sorted({*old.affected, *new.affected}))
+                    self._violations[key] = replace(old, count=old.count + new.count, affected=affected)
                 elif len(self._violations) < KEPT_VIOLATIONS:
                     self._violations[key] = new
         self._handle(list(violations))
