@@ -184,10 +184,8 @@ def test_ctrl_c_prints_what_was_measured_without_waiting_for_the_server():
     assert "INCONCLUSIVE: 64 tokens compared" in output
 
 
-def test_the_command_line_alone_does_not_import_the_check():
-    program = (
-        "import sys, kvcanary.cli; print([m for m in sys.modules if 'consistency' in m or 'matplotlib' in m])"
-    )
+def test_the_command_line_alone_imports_nothing_heavy_for_the_check():
+    program = "import sys, kvcanary.cli; print([m for m in ('httpx', 'matplotlib') if m in sys.modules])"
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "[]\n"
 
 

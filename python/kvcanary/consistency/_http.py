@@ -1,11 +1,12 @@
-"""JSON over HTTP, with a deadline, bounded retries and an API key that stays out of every message."""
+"""JSON over HTTP, with a deadline, bounded retries and an API key that stays out of every message.
+
+httpx is imported where it is used, so that importing this package stays cheap for `kvcanary --help`.
+"""
 
 import json
 import time
 from dataclasses import dataclass
 from typing import Any
-
-import httpx
 
 from ._errors import ServerError, printable, require_amount, require_count
 
@@ -29,6 +30,8 @@ class _Transient(ServerError):
 
 class Http:
     def __init__(self, url: str, api_key: str | None, timeout: float, retries: int) -> None:
+        import httpx
+
         require_amount("timeout", timeout, 0.001)
         require_count("retries", retries, 0)
         self._key = (api_key or "").strip()
@@ -79,12 +82,14 @@ class Http:
             attempt += 1
 
     def _attempt(self, method: str, path: str, body: object, *, parse: bool) -> Any:
+        import httpx
+
         where = f"{method} {self.url}{path}"
         try:
             status, content = self._exchange(method, path, body)
         except (httpx.ConnectError, httpx.ConnectTimeout) as error:
             raise _Transient(f"cannot connect to {self.url}: {self.quote(error)}") from None
-        except httpx.TimeoutException:
+        except (httpx.TimeoutException, TimeoutError):
             raise _Transient(f"{where}: no complete reply within the timeout of {self.timeout:g} s") from None
         except httpx.RequestError as error:
             raise _Transient(f"{where}: the reply was cut off: {self.quote(error)}") from None
@@ -109,13 +114,15 @@ class Http:
             for chunk in response.iter_bytes():
                 content += chunk
                 if time.monotonic() > deadline:
-                    raise httpx.ReadTimeout("deadline passed")
+                    raise TimeoutError
                 if len(content) > _MAX_REPLY_BYTES:
                     raise ServerError(f"{self.url}{path}: the reply exceeds {_MAX_REPLY_BYTES >> 20} MiB")
         return response.status_code, content
 
 
 def base_url(url: str) -> str:
+    import httpx
+
     # A URL with these parts may hold a secret, so it is not repeated.
     if any(mark in url for mark in "@?#"):
         raise ValueError(f"URL: expected no user, password or query; an API key goes in {API_KEY_VARIABLE}")
