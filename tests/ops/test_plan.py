@@ -135,6 +135,7 @@ def hostile(low, high):
     return st.one_of(*[st.integers(low, high)] * 7, st.integers(low - 2, high + 2), wild)
 
 
+@pytest.mark.repetitive
 @settings(max_examples=250)
 @given(data=st.data(), count=st.integers(0, 6), width=st.integers(0, 9), seed=st.integers(0, 99))
 def test_hostile_indices_and_lengths(device, data, count, width, seed):
