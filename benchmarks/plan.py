@@ -68,7 +68,7 @@ def rows() -> Iterator[Row]:
     ours, theirs = _both(8, 16)
     yield Row("host time of a plan call", host_time(ours.plan), host_time(theirs.plan), 4)
     yield Row("host time of a scatter call", host_time(ours.scatter), host_time(theirs.scatter))
-    for requests, length in ((1, 4096), (256, 4096), (4096, 64)):
+    for requests, length in ((1, 4096), (256, 64), (256, 4096)):  # SGLang's scatter stops at 511 requests
         ours, theirs = _both(requests, length)
         times = device_time(ours.plan), device_time(theirs.plan)
         yield Row(f"plan {requests} x {length}", *times, bytes_moved=requests * length * ENTRY_BYTES)

@@ -37,7 +37,7 @@ class Side:
 
     def scatter(self, **arguments):
         self.module.launch_scatter_req_token_ids_kernel(pool_out=self.token_table, **arguments)
-        return self.token_table.tolist()
+        return {"table": self.token_table.tolist()}
 
     def plan(self, *, verify_capacity, with_tokens, **arguments):
         self.verify_plan = self.module.VerifyPlan.allocate(
@@ -55,8 +55,7 @@ class Side:
         )
         enabled = self.verify_plan.enable.item()
         return {
-            "enable": enabled,
-            "count": self.verify_plan.verify_num_valid.item(),
+            "counts": [enabled, self.verify_plan.verify_num_valid.item()],
             "entries": calls.entries_in(self.verify_plan) if enabled else [],
             "offsets": write.write_offsets.tolist(),
             "seeds": write.write_seed_slot_indices[: write.write_num_valid_reqs.item()].tolist(),
@@ -114,7 +113,9 @@ class Engine:
 
     def _both(self, call, **arguments):
         ours, theirs = (getattr(side, call)(**arguments) for side in self.sides)
-        assert ours == theirs, call
+        for name, values in ours.items():
+            differing = [pair for pair in itertools.zip_longest(values, theirs[name]) if pair[0] != pair[1]]
+            assert not differing, f"{call}, {name}: ours and theirs are {differing[:3]}"
         return ours
 
     def _expect_order(self, groups):

@@ -43,6 +43,7 @@ def test_a_plan_worked_out_by_hand(device, entries):
 
 
 @either_way
+@pytest.mark.repetitive
 @settings(max_examples=30)
 @given(
     seed=st.integers(0, 10**6), nodes=st.integers(0, 30), unlocked_only=st.booleans(), tokens=st.booleans()
