@@ -23,8 +23,8 @@ struct PlanParams {
   const int64_t* prefix_lens = nullptr;
   const int64_t* extend_lens = nullptr;
   const int64_t* token_table_lens = nullptr;  // null: no token is expected, and `token_table` is not read
-  RequestTable<const int32_t> slot_table;
-  RequestTable<const int32_t> token_table;
+  RequestTable<const int32_t> slot_table = {};
+  RequestTable<const int32_t> token_table = {};
   int64_t token_offset = 0;             // the slot at position p holds the table's token p + token_offset
   int64_t window = 0;                   // 0: whole prefixes; otherwise it needs `window_map`
   const int64_t* window_map = nullptr;  // [window_map_size]; if given, slots go through it
@@ -55,7 +55,7 @@ struct ScatterTokensParams {
   int64_t batch_size = 0;
   const int64_t* offsets = nullptr;       // [batch_size + 1]
   const int64_t* request_rows = nullptr;  // [batch_size]
-  RequestTable<int32_t> token_table;
+  RequestTable<int32_t> token_table = {};
 };
 
 // Copies each request's range of `tokens` to the start of its row, cut at the row's end.

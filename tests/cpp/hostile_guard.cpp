@@ -1,0 +1,123 @@
+#include "hostile.h"
+
+using namespace kvcanary;
+
+namespace {
+
+template <class Honest>
+Indices indices(Hostile& input, int64_t count, Honest honest, int64_t row_stride = 0) {
+  if (input.below(2)) return {input.values<int32_t>(count, honest), 4, 1, row_stride};
+  return {input.values<int64_t>(count, honest), 8, 1, row_stride};
+}
+
+// Close to a healthy step, so that it gets past the first checks. Rows may overlap, and so share prefixes.
+Batch make_batch(Hostile& input, int64_t page_size, int64_t window) {
+  const int64_t requests = input.below(4), length = input.below(7), tokens = requests * length;
+  const int64_t width = input.below(6), apart = input.below(2) * width, first = input.below(3) * length,
+                stagger = input.below(2) * length;
+  const auto prefix = [=](int64_t row) { return first + row * stagger; };
+  const auto position = [=](int64_t token) { return prefix(token / length) + token % length; };
+  const auto same = [](int64_t i) { return i; };
+  Batch batch = {
+      .num_requests = requests,
+      .num_tokens = tokens,
+      .table_width = width,
+      .block_table = indices(
+          input, requests * width, [=](int64_t i) { return i / width * apart + i % width; }, width),
+      .prefix_lens = indices(input, requests, prefix),
+      .query_starts = indices(input, requests + 1, [=](int64_t row) { return row * length; }),
+      .tokens = indices(input, tokens, position),
+      .positions = indices(input, tokens, position),
+      .slots = indices(input, tokens,
+                       [=](int64_t token) { return token / length * apart * page_size + position(token); })};
+  if (input.below(2)) batch.request_ids = indices(input, requests, same);
+  if (input.below(2)) batch.identities = indices(input, requests, [](int64_t) { return 0; });
+  if (input.below(3) == 0)
+    batch.parents = indices(input, tokens, [=](int64_t token) { return token % length / 2 - 1; });
+  if (window && input.below(2))
+    batch.ring_starts = indices(
+        input, requests, [=](int64_t row) { return std::max<int64_t>(prefix(row) - window, 0) % window; });
+  if (input.below(3) == 0)
+    batch.window_map = indices(input, batch.window_map_size = 1 + input.below(60), same);
+  if (const int64_t history = batch.history_width = input.below(20))
+    batch.history = indices(input, requests * history, [=](int64_t i) { return i % history; }, history);
+  return batch;
+}
+
+SlotList make_list(Hostile& input, int64_t count, int64_t page_size) {
+  const bool are_pages = input.below(2);
+  return {.indices = indices(input, are_pages ? (count + page_size - 1) / page_size : count,
+                             [](int64_t i) { return i; }),
+          .count = count,
+          .are_pages = are_pages};
+}
+
+void make_call(Hostile& input, Guard* guard, const GuardConfig& config) {
+  const int64_t page_size = config.sources->page_size, count = input.below(20);
+  const Device cpu = input.cpu();
+  switch (input.below(8)) {
+    case 0:
+      CHECK_OK(guard_verify(guard, make_batch(input, page_size, config.window), cpu));
+      break;
+    case 1:
+      CHECK_OK(guard_audit(guard, make_batch(input, page_size, config.window), cpu));
+      break;
+    case 2:
+      CHECK_OK(guard_sweep(guard, input.verify_plan(), cpu));
+      break;
+    case 3:
+      CHECK_OK(guard_audit_slots(guard, make_list(input, count, page_size), count % 2, cpu));
+      break;
+    case 4:
+      CHECK_OK(guard_free_slots(guard, make_list(input, count, page_size), cpu));
+      break;
+    case 5: {
+      uint64_t* rows = input.counting<uint64_t>(count * (kGuardRowHeadWords + config.num_sources));
+      if (input.below(2)) CHECK_OK(guard_gather(guard, make_list(input, count, page_size), rows, cpu));
+      CHECK_OK(guard_scatter(guard, make_list(input, count, page_size), rows, cpu));
+      break;
+    }
+    default:
+      CHECK_OK(guard_record(guard, make_batch(input, page_size, config.window), cpu));
+  }
+}
+
+}  // namespace
+
+void guard_session(Hostile& input) {
+  const int64_t pages = 1 + input.below(16), page_size = 1 + input.below(5), reserved = input.below(2);
+  std::vector<Source> sources(1 + input.below(3));
+  for (Source& source : sources) source = input.source(pages, page_size);
+  const GuardConfig config = {.sources = sources.data(),
+                              .num_sources = int64_t(sources.size()),
+                              .reserved_pages = input.counting(reserved),
+                              .num_reserved_pages = reserved,
+                              .scrub_period = input.spoil(input.below(4)),
+                              .window = input.spoil(input.below(2) * 6),
+                              .ring_size = input.spoil(0),
+                              .log_capacity = input.spoil(8),
+                              .check_padding = input.below(2)};
+  int64_t state_bytes, log_bytes;
+  if (guard_sizes(config, &state_bytes, &log_bytes) != Status::kOk) return;
+  Guard* guard;
+  CHECK_OK(guard_create(config, input.buffer<char>(state_bytes), input.buffer<char>(log_bytes), input.cpu(),
+                        &guard));
+
+  int64_t taken = 0;
+  const auto take_all = [&] {
+    uint64_t bits;
+    for (Violation next; guard_next_violation(guard, &next, &bits) == Status::kOk && next.reasons;
+         taken += next.count) {
+      CHECK(-1 <= next.slot && next.slot < pages * page_size && bits >> sources.size() == 0);
+    }
+  };
+  for (int calls = 0; calls < 8; ++calls) {
+    make_call(input, guard, config);
+    if (input.below(2)) take_all();
+  }
+  take_all();
+  GuardStats stats;
+  CHECK_OK(guard_stats(guard, &stats));
+  CHECK(stats.violations_found == taken + stats.violations_dropped && stats.slots_checked >= 0);
+  guard_destroy(guard);
+}
