@@ -20,6 +20,7 @@ struct GuardConfig {
   int64_t num_reserved_pages = 0;
   int64_t scrub_period = 128;  // 0: no scrub
   int64_t window = 0;          // how many cached tokens a step reads; 0: all
+  int64_t ring_size = 0;       // the cells in a request's ring, for Batch::ring_starts; 0: `window`
   int64_t log_capacity = 1024;
   int64_t check_padding = 0;  // non-zero: verify also looks for NaN and Inf where attention masks
 };
@@ -48,19 +49,19 @@ struct Batch {
   int64_t table_width = 0;
   int64_t history_width = 0;
   int64_t window_map_size = 0;
-  Indices block_table;   // [R, table_width]
-  Indices prefix_lens;   // [R]
-  Indices query_starts;  // [R + 1]; this and the next three may be absent when T is 0
-  Indices tokens;        // [T]
-  Indices positions;     // [T]
-  Indices slots;         // [T]; -1 is padding
+  Indices block_table = {};   // [R, table_width]
+  Indices prefix_lens = {};   // [R]
+  Indices query_starts = {};  // [R + 1]; this and the next three may be absent when T is 0
+  Indices tokens = {};        // [T]
+  Indices positions = {};     // [T]
+  Indices slots = {};         // [T]; -1 is padding
   // Optional:
-  Indices request_ids;  // [R]
-  Indices history;      // [R, history_width]; -1 is unknown
-  Indices identities;   // [R]
-  Indices parents;      // [T], counted from the request's first new token; -1 is its last cached one
-  Indices ring_starts;  // [R], the cell that holds the oldest position in the window
-  Indices window_map;   // [window_map_size], from the batch's slots to this cache's
+  Indices request_ids = {};  // [R]
+  Indices history = {};      // [R, history_width]; -1 is unknown
+  Indices identities = {};   // [R]
+  Indices parents = {};      // [T], counted from the request's first new token; -1 is its last cached one
+  Indices ring_starts = {};  // [R], the cell that holds the oldest position in the window
+  Indices window_map = {};   // [window_map_size], from the batch's slots to this cache's
 };
 
 KVCANARY_API Status guard_verify(Guard* guard, const Batch& batch, const Device& device);
@@ -73,13 +74,14 @@ KVCANARY_API Status guard_sweep(Guard* guard, const VerifyParams& plan, const De
 // `count` slots: `indices` itself, or with `are_pages` the first `count` slots of the pages that it lists.
 struct SlotList {
   uint64_t struct_size = sizeof(SlotList);
-  Indices indices;
+  Indices indices = {};
   int64_t count = 0;
   int64_t are_pages = 0;
 };
 
-// Hashes the slots that have a record. A page's first slot must have one.
-KVCANARY_API Status guard_audit_slots(Guard* guard, const SlotList& slots, const Device& device);
+// Hashes the slots that have a record. With `part_full`, only a page's first slot must have one.
+KVCANARY_API Status guard_audit_slots(Guard* guard, const SlotList& slots, bool part_full,
+                                      const Device& device);
 KVCANARY_API Status guard_free_slots(Guard* guard, const SlotList& slots, const Device& device);
 
 // Records move as rows [count, kGuardRowHeadWords + num_sources] on the device: the record's four words, its

@@ -5,104 +5,17 @@
 #include <vector>
 
 #include "canary.h"
+#include "guard_arguments.h"
 
 namespace kvcanary::bindings {
 namespace {
-
-FloatFormat format_of(DLDataType dtype) {
-  if (dtype.lanes != 1) return FloatFormat::kNone;
-  switch (dtype.code) {
-    case kDLFloat:
-      return dtype.bits == 64 ? FloatFormat::kF64 : dtype.bits == 32 ? FloatFormat::kF32 : FloatFormat::kF16;
-    case kDLBfloat:
-      return FloatFormat::kBF16;
-    case kDLFloat8_e4m3fn:
-      return FloatFormat::kF8E4M3;
-    case kDLFloat8_e5m2:
-      return FloatFormat::kF8E5M2;
-    case kDLFloat8_e4m3fnuz:
-    case kDLFloat8_e5m2fnuz:
-      return FloatFormat::kF8Fnuz;
-    case kDLFloat8_e8m0fnu:
-      return FloatFormat::kF8E8M0;
-    default:
-      return FloatFormat::kNone;
-  }
-}
-
-Source read_source(const Tensor& tensor) {
-  if (tensor.ndim() < 2 || tensor.ndim() > 2 + kMaxSlotDims || tensor.numel() == 0) {
-    tensor.refuse("a non-empty view [num_pages, page_size, ...] of at most " +
-                      std::to_string(2 + kMaxSlotDims) + " axes",
-                  "shape " + tensor.shape_text());
-  }
-  const int64_t bytes = tensor.element_bytes();
-  Source source = {.data = tensor.data(),
-                   .num_pages = tensor.size(0),
-                   .page_size = tensor.size(1),
-                   .page_stride = tensor.stride(0) * bytes,
-                   .slot_stride = tensor.stride(1) * bytes,
-                   .element_bytes = bytes,
-                   .format = format_of(tensor.dtype()),
-                   .ndim = tensor.ndim() - 2};
-  for (int dim = 0; dim < source.ndim; ++dim) {
-    source.shape[dim] = tensor.size(dim + 2);
-    source.strides[dim] = tensor.stride(dim + 2) * bytes;
-  }
-  return source;
-}
-
-Indices read_indices(const Tensor& tensor, std::initializer_list<int64_t> shape) {
-  if (!tensor.is(kInt32) && !tensor.is(kInt64)) tensor.refuse_dtype("int32 or int64");
-  tensor.expect_shape(shape);
-  if (tensor.numel() == 0) return {};
-  return {tensor.data(), tensor.element_bytes(), tensor.stride(tensor.ndim() - 1),
-          tensor.ndim() == 2 ? tensor.stride(0) : 0};
-}
-
-Batch read_batch(Call& call, py::handle object, bool needs_tokens) {
-  Batch batch;
-  const Tensor table = KVC_FIELD(call, object, "block_table");
-  batch.block_table = read_indices(table, {kAnySize, kAnySize});
-  const int64_t requests = batch.num_requests = table.size(0);
-  batch.table_width = table.size(1);
-  batch.prefix_lens = read_indices(KVC_FIELD(call, object, "prefix_lens"), {requests});
-
-  // Returns the length of the last axis, or -1 for None.
-  const auto optional = [&](py::handle key, const char* name, Indices& target,
-                            std::initializer_list<int64_t> shape) -> int64_t {
-    py::object value = py::getattr(object, key);
-    if (value.is_none()) return -1;
-    const Tensor tensor = call.tensor(std::move(value), name);
-    target = read_indices(tensor, shape);
-    return tensor.size(tensor.ndim() - 1);
-  };
-#define KVC_OPTIONAL(field, ...) optional(KVC_NAME(#field), #field, batch.field, {__VA_ARGS__})
-  const int64_t tokens = KVC_OPTIONAL(tokens, kAnySize);
-  const int given = (tokens >= 0) + (KVC_OPTIONAL(positions, tokens) >= 0) +
-                    (KVC_OPTIONAL(slots, tokens) >= 0) + (KVC_OPTIONAL(query_starts, requests + 1) >= 0);
-  if (given != 4 && (given != 0 || needs_tokens)) {
-    throw py::value_error(std::string("query_starts, tokens, positions and slots: expected all four") +
-                          (needs_tokens ? "" : " or none") + ", got " + std::to_string(given));
-  }
-  batch.num_tokens = std::max<int64_t>(tokens, 0);
-  KVC_OPTIONAL(request_ids, requests);
-  KVC_OPTIONAL(identities, requests);
-  KVC_OPTIONAL(ring_starts, requests);
-  KVC_OPTIONAL(parents, batch.num_tokens);
-  batch.history_width = std::max<int64_t>(KVC_OPTIONAL(history, requests, kAnySize), 0);
-  const int64_t map_size = KVC_OPTIONAL(window_map, kAnySize);
-  if (map_size == 0) throw py::value_error("window_map: expected at least one entry, got none");
-  batch.window_map_size = std::max<int64_t>(map_size, 0);
-#undef KVC_OPTIONAL
-  return batch;
-}
 
 class GuardObject {
  public:
   // `allocate(device, state_bytes, log_bytes)` returns those two uint8 tensors.
   GuardObject(const py::dict& named, const py::sequence& reserved, py::handle scrub_period, py::handle window,
-              py::handle log_capacity, bool check_padding, const py::function& allocate) {
+              py::handle ring_size, py::handle log_capacity, bool check_padding,
+              const py::function& allocate) {
     Call call;
     std::vector<std::string> names;
     names.reserve(named.size());
@@ -110,7 +23,7 @@ class GuardObject {
     for (const auto& [name, object] : named) {
       const Tensor tensor =
           call.tensor(object, names.emplace_back("source " + std::string(py::repr(name))).c_str());
-      const Source& source = sources.emplace_back(read_source(tensor));
+      const Source& source = sources.emplace_back(read_view(tensor));
       if (source.num_pages != sources[0].num_pages || source.page_size != sources[0].page_size) {
         tensor.refuse("shape [" + std::to_string(sources[0].num_pages) + ", " +
                           std::to_string(sources[0].page_size) + ", ...], like " + names[0],
@@ -125,6 +38,7 @@ class GuardObject {
                                 .num_reserved_pages = int64_t(pages.size()),
                                 .scrub_period = integer(scrub_period, "scrub_period"),
                                 .window = integer(window, "window"),
+                                .ring_size = integer(ring_size, "ring_size"),
                                 .log_capacity = integer(log_capacity, "log_capacity"),
                                 .check_padding = check_padding};
     int64_t state_bytes, log_bytes;
@@ -153,11 +67,16 @@ class GuardObject {
     run(call, [&](const Device& device) { return guard_sweep(guard_.get(), params, device); });
   }
 
-  template <auto function>
-  void on_pages(py::handle pages, int64_t count) {
+  void audit_pages(py::handle pages, int64_t count, bool part_full) {
     Call call = start();
     const SlotList list = read_list(call, pages, count, true);
-    run(call, [&](const Device& device) { return function(guard_.get(), list, device); });
+    run(call, [&](const Device& device) { return guard_audit_slots(guard_.get(), list, part_full, device); });
+  }
+
+  void free_pages(py::handle pages, int64_t count) {
+    Call call = start();
+    const SlotList list = read_list(call, pages, count, true);
+    run(call, [&](const Device& device) { return guard_free_slots(guard_.get(), list, device); });
   }
 
   template <auto function>
@@ -238,14 +157,15 @@ class GuardObject {
 
 void bind_guard(py::module_& module) {
   py::class_<GuardObject>(module, "Guard")
-      .def(py::init<py::dict, py::sequence, py::handle, py::handle, py::handle, bool, py::function>())
+      .def(py::init<py::dict, py::sequence, py::handle, py::handle, py::handle, py::handle, bool,
+                    py::function>())
       .def_property_readonly("nbytes", &GuardObject::nbytes)
       .def("verify", &GuardObject::step<guard_verify>)
       .def("record", &GuardObject::step<guard_record>)
       .def("audit", &GuardObject::step<guard_audit>)
       .def("sweep", &GuardObject::sweep)
-      .def("audit_pages", &GuardObject::on_pages<guard_audit_slots>)
-      .def("free_pages", &GuardObject::on_pages<guard_free_slots>)
+      .def("audit_pages", &GuardObject::audit_pages)
+      .def("free_pages", &GuardObject::free_pages)
       .def("gather", &GuardObject::move_rows<guard_gather>)
       .def("scatter", &GuardObject::move_rows<guard_scatter>)
       .def("take", &GuardObject::take)

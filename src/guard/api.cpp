@@ -98,8 +98,8 @@ Status guard_sweep(Guard* guard, const VerifyParams& given, const Device& device
   });
 }
 
-Status guard_audit_slots(Guard* guard, const SlotList& slots, const Device& device) {
-  return run(guard, device, [&](auto calls) { calls.audit(validated(slots)); });
+Status guard_audit_slots(Guard* guard, const SlotList& slots, bool part_full, const Device& device) {
+  return run(guard, device, [&](auto calls) { calls.audit(validated(slots), part_full); });
 }
 
 Status guard_free_slots(Guard* guard, const SlotList& slots, const Device& device) {

@@ -61,16 +61,17 @@ KVC_HD Span span_of(const State& state, const Batch& batch, int64_t row) {
   const int64_t limit =
       ring ? kMaxPosition : std::min(batch.table_width * state.page_size.value, +kMaxPosition);
   if (!in_range(prefix, limit + 1)) return {row, 0, 0, 0, finding(kRange, limit, prefix)};
-  if (ring && !in_range(ring_start, state.window))
-    return {row, 0, 0, 0, finding(kRange, state.window, ring_start)};
+  if (ring && !in_range(ring_start, state.ring_size))
+    return {row, 0, 0, 0, finding(kRange, state.ring_size, ring_start)};
   const auto end = int32_t(prefix);
   return {row, state.window ? std::max(end - state.window, 0) : 0, end, int32_t(ring_start), {}};
 }
 
-// A position's place in its request's row of the block table. Needs first <= position < 2^31 - window.
+// A position's place in its request's row of the block table. Needs first <= position < 2^31 - ring_size.
 KVC_HD uint32_t cell_of(const State& state, const Batch& batch, const Span& span, int32_t position) {
-  return batch.ring_starts.data ? uint32_t(span.ring_start + position - span.first) % uint32_t(state.window)
-                                : uint32_t(position);
+  return batch.ring_starts.data
+             ? uint32_t(span.ring_start + position - span.first) % uint32_t(state.ring_size)
+             : uint32_t(position);
 }
 
 struct Located {
@@ -125,7 +126,12 @@ KVC_HD int64_t row_of_token(const Batch& batch, int64_t token) {
     const int64_t middle = (low + high) / 2;
     (at(batch.query_starts, middle) <= token ? low : high) = middle;
   }
-  return batch.num_requests > 0 && brings(low) ? low : kNoRequest;
+  if (batch.num_requests > 0 && brings(low)) return low;
+  // One bad offset can mislead the search, and must not cost the other requests their records.
+  for (int64_t row = 0; row < batch.num_requests; ++row) {
+    if (brings(row)) return row;
+  }
+  return kNoRequest;
 }
 
 KVC_HD int64_t slot_of_token(const Batch& batch, int64_t token) {

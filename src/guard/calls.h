@@ -30,7 +30,7 @@ struct SlotCalls {
   void publish_stats() const;
   void scan_padding(const Batch& batch) const;
   void sweep(const VerifyParams& plan) const;
-  void audit(const SlotList& list) const;
+  void audit(const SlotList& list, bool part_full) const;
   void free(const SlotList& list) const;
   void gather(const SlotList& list, uint64_t* rows) const;
   void scatter(const SlotList& list, const uint64_t* rows) const;

@@ -44,6 +44,10 @@ struct Blueprint {
     require_between("the number of sources", config.num_sources, 1, kMaxGuardSources);
     require_between("scrub_period", config.scrub_period, 0, INT32_MAX);
     require_between("window", config.window, 0, kMaxPosition / 2);
+    const int64_t ring_size = config.ring_size ? config.ring_size : config.window;
+    KVC_REQUIRE(config.window || !ring_size, "ring_size: expected none, as there is no window");
+    require_between("ring_size", ring_size, config.window, kMaxPosition / 2);
+    guard.state.ring_size = int32_t(ring_size);
     require_between("log_capacity", config.log_capacity, 1, kMaxLogCapacity);
     read_sources(config);
     read_reserved_pages(config);
@@ -92,9 +96,9 @@ struct Blueprint {
     state.due = device.take<uint32_t>(slots);
     state.queue = device.take<uint32_t>(slots);
     state.clocks = device.take<uint64_t>(num_pages());
-    state.log.cells = device.take<LogCell>(2 * state.log.capacity);
+    state.log.cells = device.take<LogCell>(kShares * state.log.cells_per_share());
     state.host = host.take<HostHeader>(1);
-    state.log.entries = host.take<char>(state.log.capacity * state.log.entry_bytes());
+    state.log.entries = host.take<char>(state.log.ring_size() * state.log.entry_bytes());
     state_bytes = device.used;
     log_bytes = host.used;
   }

@@ -36,73 +36,99 @@ struct LogCell {
   uint64_t entry;  // a sequence number + 1, 0 until its finder has one, or kDropped
 };
 
+// The ring has two shares of `capacity` entries each. The first takes violations as they come. Once that is
+// full, the second takes one for each request and set of reasons, so that one long bad request hides no
+// other.
+enum Share { kBySlot, kByRequest, kShares };
+
 // On the device.
 struct LogCursor {
   uint64_t written;
   uint64_t taken;  // the host's, as it stood when this call began
+  uint64_t used[kShares];
   int64_t found, dropped;
 };
 
 struct Log {
   LogCursor* cursor;
-  LogCell* cells;   // [2 * capacity], for the entries written since `cursor->taken` last moved
+  LogCell* cells;   // [kShares, cells_per_share()], for the entries written since `cursor->taken` last moved
   uint64_t* taken;  // host memory
   char* entries;    // host memory
   uint32_t capacity;
   uint32_t source_words;
 
-  static constexpr uint64_t kDropped = ~uint64_t{0};
-  static constexpr int kMaxProbes = 128;
-
+  KVC_HD uint32_t cells_per_share() const { return 2 * capacity; }
+  KVC_HD uint32_t ring_size() const { return kShares * capacity; }
   KVC_HD uint64_t entry_bytes() const { return sizeof(LogEntry) + source_words * sizeof(uint64_t); }
   KVC_HD LogEntry* entry(uint64_t sequence) const {
-    return reinterpret_cast<LogEntry*>(entries + sequence % capacity * entry_bytes());
+    return reinterpret_cast<LogEntry*>(entries + sequence % ring_size() * entry_bytes());
   }
   KVC_HD static uint64_t* source_bits(LogEntry* entry) { return reinterpret_cast<uint64_t*>(entry + 1); }
+  KVC_HD bool outstanding() const { return cursor->written != cursor->taken; }
 
   // One thread, while nothing reports. It reads host memory only while entries are outstanding.
   KVC_HD void refresh() const {
-    if (cursor->written == cursor->taken) return;
-    cursor->written = std::min(cursor->written, cursor->taken + capacity);
-    const uint64_t now = atomic_load(taken);
+    if (!outstanding()) return;
+    const uint64_t now = atomic_load(taken), left = cursor->written - now;
     if (now == cursor->taken) return;
     cursor->taken = now;
-    for (uint32_t i = 0; i < 2 * capacity; ++i) cells[i] = {};
+    cursor->used[kBySlot] = left < capacity ? left : capacity;
+    cursor->used[kByRequest] = left - cursor->used[kBySlot];
+    for (uint32_t i = 0; i < kShares * cells_per_share(); ++i) cells[i] = {};
   }
 
   KVC_HD_COLD void report(int64_t step, Place place, Finding finding, const uint64_t* sources) const {
     atomic_add(&cursor->found, 1);
-    const uint64_t key = key_of(place, finding, sources);
-    for (int probe = 0; probe < kMaxProbes; ++probe) {
-      LogCell& cell = cells[(uint32_t(key >> 33) + probe) % (2 * capacity)];
-      uint64_t owner = atomic_load(&cell.key);
-      if (owner == 0) {
-        // A thread with this key may have taken the last entry between these reads, so look once more.
-        const bool full = atomic_load(&cursor->written) - cursor->taken >= capacity;
-        owner = full ? atomic_load(&cell.key) : atomic_cas(&cell.key, 0, key);
-        if (owner == 0 && full) break;
-        if (owner == 0) return append(cell, {0, place, finding, step, 1}, sources);
-      }
-      if (owner == key) return repeat(cell);
+    const LogEntry value = {0, place, finding, step, 1};
+    for (Share share = kBySlot; share != kShares; share = Share(share + 1)) {
+      const Lookup lookup = find_or_insert(share, key_of(share, place, finding, sources));
+      if (lookup.inserted && append(share, *lookup.cell, value, sources)) return;
+      if (!lookup.inserted && lookup.cell && share == kBySlot && repeat(*lookup.cell)) return;
     }
     atomic_add(&cursor->dropped, 1);
   }
 
  private:
-  // Without a slot, the request and the bad value tell violations apart.
-  KVC_HD uint64_t key_of(const Place& place, const Finding& finding, const uint64_t* sources) const {
+  static constexpr uint64_t kDropped = ~uint64_t{0};
+  static constexpr int kMaxProbes = 128;
+
+  struct Lookup {
+    LogCell* cell;  // null: the key is new, and there is no room for it
+    bool inserted;
+  };
+
+  KVC_HD uint64_t key_of(Share share, const Place& place, const Finding& finding,
+                         const uint64_t* sources) const {
+    if (share == kByRequest) return link(finding.reasons, place.request, place.has_request) | 1;
     uint64_t key = mix(mix(finding.reasons) ^ place.slot);
+    // Without a slot, the request and the bad value tell violations apart.
     if (place.slot < 0) key = mix(link(key, place.request, place.position) ^ finding.found);
     for (uint32_t word = 0; sources && word < source_words; ++word) key = mix(key ^ sources[word]);
     return key | 1;
   }
 
-  KVC_HD void append(LogCell& cell, const LogEntry& value, const uint64_t* sources) const {
-    const uint64_t sequence = atomic_add(&cursor->written, 1);
-    if (sequence - cursor->taken >= capacity) {
-      atomic_add(&cursor->dropped, 1);
-      return atomic_store(&cell.entry, kDropped);
+  KVC_HD Lookup find_or_insert(Share share, uint64_t key) const {
+    for (int probe = 0; probe < kMaxProbes; ++probe) {
+      LogCell& cell = cells[share * cells_per_share() + (uint32_t(key >> 33) + probe) % cells_per_share()];
+      uint64_t owner = atomic_load(&cell.key);
+      if (owner == 0) {
+        // A thread with this key may have taken the last entry between these reads, so look once more.
+        const bool full = atomic_load(&cursor->used[share]) >= capacity;
+        owner = full ? atomic_load(&cell.key) : atomic_cas(&cell.key, 0, key);
+        if (owner == 0) return {full ? nullptr : &cell, !full};
+      }
+      if (owner == key) return {&cell, false};
     }
+    return {nullptr, false};
+  }
+
+  // This and `repeat` return false if the share filled up first.
+  KVC_HD bool append(Share share, LogCell& cell, const LogEntry& value, const uint64_t* sources) const {
+    if (atomic_add(&cursor->used[share], 1) >= capacity) {
+      atomic_store(&cell.entry, kDropped);
+      return false;
+    }
+    const uint64_t sequence = atomic_add(&cursor->written, 1);
     LogEntry* target = entry(sequence);
     *target = value;
     for (uint32_t word = 0; word < source_words; ++word)
@@ -110,14 +136,17 @@ struct Log {
     system_fence();
     atomic_store(&target->ready, sequence + 1);
     atomic_store(&cell.entry, sequence + 1);
+    return true;
   }
 
-  KVC_HD void repeat(const LogCell& cell) const {
+  KVC_HD bool repeat(const LogCell& cell) const {
     uint64_t ready;
     do ready = atomic_load(&cell.entry);  // the finder waits for nothing, so this ends
     while (ready == 0);
+    if (ready == kDropped) return false;
     system_fence();
-    atomic_add(ready == kDropped ? &cursor->dropped : &entry(ready - 1)->count, 1);
+    atomic_add(&entry(ready - 1)->count, 1);
+    return true;
   }
 };
 

@@ -41,6 +41,16 @@ KVC_HD Finding check_record(const State& state, int64_t slot, const Expectation&
   return result;
 }
 
+// The same, of the token that this step is about to store in the slot.
+KVC_HD Finding check_pending(const Batch& batch, const Pending& pending, const Expectation& expected) {
+  const int64_t token = at(batch.tokens, pending.token), identity = identity_of(batch, pending.row);
+  Finding result;
+  if (expected.token != kUnknownToken && token != expected.token) result.add(kToken, expected.token, token);
+  if (pending.position != expected.position) result.add(kPosition, expected.position, pending.position);
+  if (identity != *expected.identity) result.add(kIdentity, *expected.identity, identity);
+  return result;
+}
+
 // Opening pass, once per request.
 KVC_HD void count_request(const State& state, const Batch& batch, const Span& span, bool is_step) {
   Counters& counters = state.control->counters;
@@ -73,15 +83,18 @@ KVC_HD int32_t check_position(const State& state, const Batch& batch, const Span
   const int64_t identity = identity_of(batch, span.row);
   Expectation expected = {position, believed_token(batch, span.row, position), previous_slot, &identity};
   Finding result = check_record(state, here.slot, expected);
-  if (!result.reasons) return here.slot;
-
-  if (const Pending pending = pending_in(state, batch, here.slot); pending.position == position) {
-    state.skip_slot();
-    const int64_t token = at(batch.tokens, pending.token);
-    result = expected.token == kUnknownToken || expected.token == token
-                 ? Finding{}
-                 : finding(kToken, expected.token, token);
-  } else if (pending_in(state, batch, previous_slot).position == position - 1) {
+  const Pending pending = pending_in(state, batch, here.slot);
+  const bool own_ring_wraps = pending.row == span.row && batch.ring_starts.data;
+  if (pending.token >= 0 && !own_ring_wraps) {
+    const Finding incoming = check_pending(batch, pending, expected);
+    if (incoming.reasons && !result.reasons) {
+      result = finding(kCollision, place_of(batch, span.row, -1, -1).request,
+                       place_of(batch, pending.row, -1, -1).request);
+    } else if (pending.position == position) {
+      state.skip_slot();
+      result = incoming;
+    }
+  } else if (result.reasons && pending_in(state, batch, previous_slot).position == position - 1) {
     expected.previous_slot = -1;
     result = check_record(state, here.slot, expected);
   }
@@ -117,7 +130,7 @@ struct ScanPadding {
     const Span span = span_of(state, batch, row);
     const Query query = query_of(batch, row);
     const int64_t end = span.end + (query.end - query.begin), position = end / page_size * page_size + offset;
-    const bool wrapped = batch.ring_starts.data && position >= state.window;
+    const bool wrapped = batch.ring_starts.data && position >= state.ring_size;
     const bool unused = !span.problem.reasons && end % page_size != 0 && position >= end && !wrapped;
     return place_of(batch, row, position, unused ? locate(state, batch, span, int32_t(position)).slot : -1);
   }

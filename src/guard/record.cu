@@ -8,22 +8,24 @@ namespace {
 
 // This lane's token of the 32 from `first`.
 __device__ __forceinline__ NewToken lane_token(const State& state, const Batch& batch, uint64_t call,
-                                               int32_t first, int32_t end) {
+                                               int32_t first, int32_t end, bool all_live = false) {
   const int32_t index = first + lane_id();
   const NewToken token = new_token(state, batch, call, min(index, end - 1));
-  return {token.live && index < end, token.token, token.position, index < end ? token.target : nullptr};
+  return {(token.live || all_live) && index < end, token.token, token.position,
+          index < end ? token.target : nullptr};
 }
 
 // One warp. It loads several rounds at once, so that the chain waits for memory less often.
 __device__ __noinline__ uint64_t walk_chain(const State& state, const Batch& batch, uint64_t running,
-                                            int32_t begin, int32_t end, bool store) {
+                                            int64_t row, int32_t end, bool store) {
   constexpr int kRounds = 4;
   const uint64_t call = state.control->call;
-  for (int32_t first = begin; first < end; first += kRounds * kWarp) {
+  const bool all_live = chains_unstored_tokens(state, batch, row);
+  for (int32_t first = query_of(batch, row).begin; first < end; first += kRounds * kWarp) {
     NewToken tokens[kRounds];
 #pragma unroll
     for (int round = 0; round < kRounds; ++round)
-      tokens[round] = lane_token(state, batch, call, first + round * kWarp, end);
+      tokens[round] = lane_token(state, batch, call, first + round * kWarp, end, all_live);
 #pragma unroll
     for (const NewToken& token : tokens)
       advance_chain(running, {token.live, token.token, token.position, store ? token.target : nullptr});
@@ -60,13 +62,13 @@ __device__ __noinline__ void walk_tree(const State& state, const Batch& batch, c
 __device__ void record_chain(const State& state, const Batch& batch, int64_t row) {
   const Query query = query_of(batch, row);
   if (query.begin == query.end) return;
-  uint64_t first = first_prev(state, batch, row, [&](uint64_t& running, int32_t begin, int32_t end) {
-    running = walk_chain(state, batch, running, begin, end, false);
+  uint64_t first = first_prev(state, batch, row, [&](uint64_t& running, int64_t other, int32_t end) {
+    running = walk_chain(state, batch, running, other, end, false);
   });
   // In a ring the walk may overwrite its own seed, so every lane takes the one that lane 0 read.
   first = __shfl_sync(kAllLanes, first, 0);
   if (batch.parents.data) return walk_tree(state, batch, query, first);
-  walk_chain(state, batch, first, query.begin, query.end, true);
+  walk_chain(state, batch, first, row, query.end, true);
 }
 
 __device__ __noinline__ void check_item(const State& state, const Batch& batch, int64_t item) {
@@ -93,10 +95,13 @@ __device__ void open_call(const State& state, const Batch& batch, const Roles& r
 
 // A GPU starts blocks in order, and the stamping ones come first and wait for nothing, so this wait ends.
 __device__ __forceinline__ void wait_until_open(const State& state, unsigned stamping_blocks) {
-  unsigned opened;
-  do {
+  for (int tries = 0; tries < 1 << 25; ++tries) {
+    unsigned opened;
     asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(opened) : "l"(&state.control->opened) : "memory");
-  } while (opened != stamping_blocks);
+    if (opened >= stamping_blocks) return;
+  }
+  __trap();  // seconds have passed, so unordered calls on this Guard have upset the count: fail rather than
+             // hang
 }
 
 // The last block to finish makes ready for the next call.

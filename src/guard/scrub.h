@@ -24,9 +24,27 @@ KVC_HD bool is_due(const State& state, uint32_t due, uint32_t visits) {
   return due - visits - 1 >= state.scrub_period;
 }
 
-// For a slot with fresh digests.
+// For a slot that was just hashed, in a closing pass. The phase changes from call to call and fits a window,
+// so that a slot which is soon rewritten is not always missed.
 KVC_HD void schedule_first_scrub(const State& state, int64_t slot) {
-  state.due[slot] = uint32_t(*state.clock_of(slot)) + 1 + scrub_phase(slot, state.scrub_period);
+  const bool short_lived = state.window && uint32_t(state.window) < state.scrub_period;
+  const uint32_t phase =
+      scrub_phase(state.control->call << 32 | slot, short_lived ? state.window : state.scrub_period);
+  state.due[slot] = uint32_t(*state.clock_of(slot)) + 1 + phase;
+}
+
+// For a slot whose bytes have moved, which is when they most often go wrong.
+KVC_HD void make_due(const State& state, int64_t slot) { state.due[slot] = uint32_t(*state.clock_of(slot)); }
+
+// After any hashing. A slot that was on time keeps its phase; the late ones, which may be many, are spread
+// again.
+KVC_HD void reschedule(const State& state, int64_t slot, bool scrubbing) {
+  const uint32_t visits = uint32_t(*state.clock_of(slot)), due = state.due[slot];
+  if (scrubbing && due == visits) {
+    state.due[slot] = visits + state.scrub_period;
+  } else if (is_due(state, due, visits)) {
+    schedule_first_scrub(state, slot);
+  }
 }
 
 // Opening pass: has the slot hashed in this call. Of all who ask, the lowest row is named if it differs.
@@ -66,7 +84,7 @@ struct CompareQueuedBytes {
       atomic_add(&state.control->counters.slots_hashed, count(state));
       if (scrubbing) atomic_add(&state.control->counters.slots_not_hashed, -count(state));
     }
-    if (scrubbing) state.due[slot] = uint32_t(*state.clock_of(slot)) + state.scrub_period;
+    reschedule(state, slot, scrubbing);
     uint64_t differs = 0;
     for (uint32_t word = 0; word < state.log.source_words; ++word) differs |= flagged[word];
     if (differs)

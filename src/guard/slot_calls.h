@@ -72,7 +72,11 @@ struct ClaimEntry {
   VerifyParams plan;
   KVC_HD void operator()(const State& state, int64_t entry) const {
     const int64_t count = entries_to_verify(plan);
-    if (entry == 0) atomic_add(&state.control->counters.slots_seen, count);
+    if (entry == 0) {
+      const int64_t listed = clamped<int64_t>(*plan.num_valid, 0, plan.capacity);
+      atomic_add(&state.control->counters.slots_seen, listed);
+      atomic_add(&state.control->counters.slots_skipped, listed - count);  // all, if the plan is disabled
+    }
     if (entry < count) claim_if_recorded(state, plan.slots[entry]);
   }
 };
@@ -107,12 +111,13 @@ struct ClaimListed {
 
 struct CheckListed {
   SlotList list;
+  bool part_full;
   KVC_HD void operator()(const State& state, int64_t item) const {
     const int32_t slot = checked_slot(state, list, item);
     if (slot >= 0 && state.records[slot].position >= kLowestPosition) return;
     state.skip_slot();
     // A page may be part full, but one with no record at all would pass with nothing checked.
-    if (slot >= 0 && state.page_size.remainder(slot) == 0)
+    if (slot >= 0 && (!part_full || state.page_size.remainder(slot) == 0))
       state.report({false, 0, -1, slot}, missing_record(state.records[slot]));
   }
 };
@@ -146,7 +151,7 @@ struct ScatterWord {
     const int32_t slot = word == 0 ? checked_slot(state, list, item) : listed(state, list, item).slot;
     if (slot < 0 || atomic_load(&state.records[slot].position) == kReservedMark) return;
     atomic_store(&row_word(state, slot, word), portable_word(word, rows[index]));
-    if (word == 0) schedule_first_scrub(state, slot);
+    if (word == 0) make_due(state, slot);
   }
 };
 
@@ -175,9 +180,9 @@ void SlotCalls<Backend>::sweep(const VerifyParams& plan) const {
 }
 
 template <class Backend>
-void SlotCalls<Backend>::audit(const SlotList& list) const {
+void SlotCalls<Backend>::audit(const SlotList& list, bool part_full) const {
   run_pass<Role::kOpen>(backend, state, list.count, ClaimListed{list});
-  run_pass<Role::kClose>(backend, state, list.count, CheckListed{list});
+  run_pass<Role::kClose>(backend, state, list.count, CheckListed{list, part_full});
   run_job(backend, state, list.count, CompareQueuedBytes{});
 }
 

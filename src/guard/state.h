@@ -69,6 +69,7 @@ struct State {
   Divisor page_size;
   uint32_t scrub_period;  // 0: no scrub
   int32_t window;         // 0: none
+  int32_t ring_size;
   const int64_t* reserved_pages;
   int64_t num_reserved_pages;
 
@@ -91,8 +92,9 @@ struct State {
     const uint64_t call = control->next_call;
     control->call = call;
     control->queued[(call + 1) % 2] = 0;
+    // Not every time: a kernel's end waits for its writes to the host.
+    if (call % 31 == 0 || log.outstanding()) publish_stats();
     log.refresh();
-    if (call % 31 == 0) publish_stats();  // not every time: a kernel's end waits for its writes to the host
   }
 
   // One thread of a closing pass.

@@ -88,8 +88,26 @@ __device__ bool screen_request(const State& state, const Batch& batch, int64_t r
          (span.first == 0 && state.records[slot].prev != anchor(identity));
 }
 
-// The first `chore_blocks` blocks open the call, stamp the tokens and screen each request's start. Then each
-// request has `splits` blocks, which stride over its positions.
+// One warp: stamps a new token, and looks for a request that reads the record which it is about to replace.
+// That record's position says where in each table to look.
+__device__ bool screen_token(const State& state, const Batch& batch, uint64_t call, int64_t token) {
+  const int64_t slot = slot_of_token(batch, token);
+  if (!in_range(slot, state.num_slots)) return false;
+  const int64_t position = state.records[slot].position;
+  if (lane_id() == 0) stamp_writer(state, batch, call, token);
+  bool read = false;
+  for (int64_t row = lane_id(); position >= 0 && row < batch.num_requests; row += kWarp) {
+    const Span span = span_of(state, batch, row);
+    if (position < span.first || position >= span.end ||
+        locate(state, batch, span, int32_t(position)).slot != slot)
+      continue;
+    read |= !batch.ring_starts.data || row != row_of_token(batch, token);
+  }
+  return read;
+}
+
+// The first `chore_blocks` blocks open the call, then give a thread to each request's start and a warp to
+// each new token. After them each request has `splits` blocks, which stride over its positions.
 template <Hashing hashing>
 __global__ void __launch_bounds__(kScreenThreads)
     screen_kernel(const __grid_constant__ State state, const __grid_constant__ Batch batch,
@@ -102,9 +120,9 @@ __global__ void __launch_bounds__(kScreenThreads)
     if (threadIdx.x == kWarp && kIsStep) atomic_add(&state.control->counters.steps, 1);
   } else if (blockIdx.x < chore_blocks) {
     const int64_t chore = grid_thread() - kScreenThreads,
-                  token = chore - round_up<int64_t>(batch.num_requests, kWarp);
+                  token = chore / kWarp - ceil_div<int64_t>(batch.num_requests, kWarp);
     if (chore < batch.num_requests) wrong = screen_request(state, batch, chore, kIsStep);
-    if (in_range(token, batch.num_tokens)) stamp_writer(state, batch, call, token);
+    if (in_range(token, batch.num_tokens)) wrong = screen_token(state, batch, call, token);
   } else {
     const uint32_t block = blockIdx.x - chore_blocks;
     const Span span = span_of(state, batch, splits.quotient(block));
@@ -147,8 +165,9 @@ void verify_with(Cuda cuda, const State& state, const Batch& batch) {
   const int64_t affordable =
       ceil_div<int64_t>(32 * cuda.multiprocessors, std::max<int64_t>(batch.num_requests, 1));
   const int64_t splits = std::clamp<int64_t>(ceil_div<int64_t>(longest, kBlockStretch), 1, affordable);
-  const auto chore_blocks = unsigned(
-      1 + ceil_div<int64_t>(round_up<int64_t>(batch.num_requests, kWarp) + batch.num_tokens, kScreenThreads));
+  const auto chore_blocks =
+      unsigned(1 + ceil_div<int64_t>(round_up<int64_t>(batch.num_requests, kWarp) + batch.num_tokens * kWarp,
+                                     kScreenThreads));
   launch<screen_kernel<hashing>>(cuda, {chore_blocks + unsigned(batch.num_requests * splits), kScreenThreads},
                                  state, batch, chore_blocks, Divisor::of(uint32_t(splits)));
 

@@ -21,6 +21,14 @@ KVC_HD NewToken new_token(const State& state, const Batch& batch, uint64_t call,
           writer == index ? state.records + slot : nullptr};
 }
 
+// Under a window, an engine need not store the tokens that fall outside it. They still count in the chain, so
+// that equal prefixes get equal links however they were chunked. Such a query has a position for every token.
+KVC_HD bool chains_unstored_tokens(const State& state, const Batch& batch, int64_t row) {
+  if (!state.window) return false;
+  const Query query = query_of(batch, row);
+  return at(batch.positions, query.end - 1) == span_of(state, batch, row).end + (query.end - query.begin - 1);
+}
+
 // The `prev` of a request's first new token, where its last cached token has a record or none at all.
 struct Seed {
   uint64_t link;
@@ -40,7 +48,7 @@ KVC_HD Seed seed_of(const State& state, const Batch& batch, int64_t row) {
 }
 
 // The `prev` of a request's first new token. Rather than wait for a request that it depends on, it walks that
-// one's chain too, with `advance(link, begin, end)`. The walk is quadratic in the depth of such sharing,
+// one's chain too, with `advance(link, row, end)`. The walk is quadratic in the depth of such sharing,
 // which is a handful, and so needs no stack.
 template <class Advance>
 KVC_HD uint64_t first_prev(const State& state, const Batch& batch, int64_t row, Advance&& advance) {
@@ -51,7 +59,7 @@ KVC_HD uint64_t first_prev(const State& state, const Batch& batch, int64_t row, 
   for (; depth > 0; --depth) {
     seed.writer_row = row;
     for (int hop = 0; hop < depth; ++hop) seed = seed_of(state, batch, seed.writer_row);
-    advance(running, query_of(batch, seed.writer_row).begin, int32_t(seed.writer) + 1);
+    advance(running, seed.writer_row, int32_t(seed.writer) + 1);
   }
   return running;
 }
@@ -138,7 +146,7 @@ KVC_HD bool check_token(const State& state, const Batch& batch, int64_t index) {
     state.identities[slot] = identity_of(batch, row);
     schedule_first_scrub(state, slot);
   } else if (const int64_t other = row_of_token(batch, writer);
-             other != row || !batch.ring_starts.data || (writer - index) % state.window != 0) {
+             other != row || !batch.ring_starts.data || (writer - index) % state.ring_size != 0) {
     result.add(kCollision, place.request, place_of(batch, other, -1, -1).request);
   }
   if (const Span span = span_of(state, batch, row); !span.problem.reasons) {

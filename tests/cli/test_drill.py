@@ -20,18 +20,17 @@ def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device, per
     assert [scenario for scenario in report["healthy"] if not scenario["silent"]] == []
     assert [fault["number"] for fault in report["faults"]] == list(range(1, 29))
     assert all(
-        fault["steps"] <= (period if fault["number"] in (1, 2, 3, 4, 6, 7) else 1)
-        for fault in report["faults"]
+        fault["steps"] <= (period if fault["number"] in (1, 3, 4, 7) else 1) for fault in report["faults"]
     )
     assert result.exit_code == 0
 
 
 def test_a_guard_that_checks_nothing_fails_the_drill(monkeypatch):
-    for call in ("verify", "audit", "audit_pages"):
+    for call in ("verify", "audit", "sweep"):
         monkeypatch.setattr(kvcanary.Guard, call, lambda *arguments: None)
     result = drill("--device", "cpu", "--scrub-period", "2")
     assert result.exit_code == 1
-    assert "5 of 28 faults caught, 0 of" in result.stdout
+    assert "4 of 28 faults caught, 0 of" in result.stdout
 
 
 def test_a_false_alarm_fails_the_drill(monkeypatch):

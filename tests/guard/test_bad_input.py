@@ -41,6 +41,10 @@ from kvcanary import Guard, Reason
         (ValueError, "scrub_period", lambda k: Guard({"k": k}, scrub_period=0)),
         (TypeError, "scrub_period", lambda k: Guard({"k": k}, scrub_period=1.5)),
         (ValueError, "window", lambda k: Guard({"k": k}, window=-1)),
+        (ValueError, "window", lambda k: Guard({"k": k}, window=torch.tensor(0))),
+        (ValueError, "ring_size: expected 8 to", lambda k: Guard({"k": k}, window=8, ring_size=4)),
+        (ValueError, "ring_size: expected none", lambda k: Guard({"k": k}, ring_size=4)),
+        (TypeError, "num_tokens: expected an integer", lambda k: Guard({"k": k}).audit_pages([1], 2.5)),
         (ValueError, "log_capacity", lambda k: Guard({"k": k}, log_capacity=0)),
         (ValueError, "on_violation", lambda k: Guard({"k": k}, on_violation="ignore")),
         (
@@ -128,6 +132,27 @@ def test_index_tensors_of_either_width_and_any_stride(pool, device, dtype):
         )
     )
     assert calls.summary(guard.drain()) == [(Reason.RANGE, -4, 16, None, ()), (Reason.TOKEN, 5, 1, 113, ())]
+
+
+@pytest.mark.parametrize("padding", [0, -1])
+def test_a_bad_offset_costs_only_its_own_request(pool, device, padding):
+    guard = Guard(pool)
+    table, starts = [[1], [2]] + [[0]] * 6, [0, 3, 6] + [padding] * 6
+    guard.record(
+        calls.batch(
+            device,
+            block_table=table,
+            prefix_lens=[0] * 8,
+            query_starts=starts,
+            tokens=[5] * 6,
+            positions=[0, 1, 2] * 2,
+            slots=[16, 17, 18, 32, 33, 34],
+        )
+    )
+    guard.audit(calls.reading(device, ([1], 3), ([2], 3)))
+    violations = guard.drain()
+    assert {v.reasons for v in violations} == {Reason.RANGE}
+    assert min(v.request for v in violations) == 2
 
 
 def test_empty_batches(pool, device):

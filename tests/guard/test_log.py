@@ -82,9 +82,29 @@ def test_a_full_log_counts_what_it_drops_and_recovers(pool, device):
     for round_ in (1, 2, 3):
         guard.audit(batch)
         guard.audit(batch)
-        assert [v.count for v in guard.drain()] == [2] * 16
+        assert sorted(v.count for v in guard.drain()) == [1] + [2] * 16
         stats = guard.stats()
-        assert (stats.violations_found, stats.violations_dropped) == (2000 * round_, 1968 * round_)
+        assert (stats.violations_found, stats.violations_dropped) == (2000 * round_, 1967 * round_)
+
+
+def test_one_long_bad_request_hides_no_other(pool, device, caplog):
+    guard, _ = damaged(pool, device, slots=1024, log_capacity=16, on_violation=lambda violation: None)
+    guard.audit(calls.reading(device, (range(62), 992)))
+    pool["k"][62, 0, 0] ^= 1
+    guard.audit(calls.reading(device, (range(62), 992), ([99], 1), ([62], 1)))
+    assert {(v.request, v.reasons) for v in guard.drain()} == {
+        (0, Reason.BYTES),
+        (1, Reason.RANGE),
+        (2, Reason.POSITION | Reason.CHAIN | Reason.BYTES),
+    }
+    assert "findings have been dropped" in caplog.text
+
+
+def test_what_poll_returned_is_counted_without_a_wait(pool, device):
+    guard, batch = damaged(pool, device, slots=3)
+    guard.audit(batch)
+    batch.prefix_lens.item()
+    assert len(guard.poll()) == guard.stats(wait=False).violations_found == 3
 
 
 def test_raise_mode_raises_in_drain_with_everything(pool, device):
@@ -98,7 +118,7 @@ def test_raise_mode_raises_in_drain_with_everything(pool, device):
     assert guard.drain() == []
 
 
-def test_a_callback_that_raises_loses_nothing(pool, device):
+def test_a_callback_that_raises_loses_nothing(pool, device, caplog):
     seen = []
 
     def callback(violation):
@@ -113,6 +133,7 @@ def test_a_callback_that_raises_loses_nothing(pool, device):
         guard.drain()
     guard.poll()
     assert seen == [0, 1, 2]
+    assert "on_violation raised): bytes" in caplog.text
 
 
 def test_log_mode_is_rate_limited_and_says_what_it_withheld(pool, device, caplog, monkeypatch):
@@ -147,6 +168,27 @@ def test_steps_that_check_nothing_draw_one_warning(pool, device, caplog):
             guard.poll()
         guard.drain()
         assert sum("nothing was checked" in message for message in caplog.messages) == warnings
+
+
+@pytest.mark.repetitive
+def test_recording_without_verifying_draws_the_warning(pool, device, caplog):
+    guard, batch = Guard(pool), calls.prefill(device, [1], 16)
+    for _ in range(70):
+        guard.record(batch)
+        guard.drain()
+    assert caplog.text.count("nothing was checked") == 1
+
+
+def test_a_broken_link_taints_the_pages_before_it_too(pool, device):
+    guard = Guard(pool)
+    guard.record(calls.prefill(device, [1, 2], 16))
+    foreign = calls.prefill(device, [1], 16)
+    foreign.tokens += 1
+    pool["k"][1] ^= 1
+    guard.record(foreign)
+    guard.verify(batch := calls.reading(device, ([1, 2], 32)))
+    assert calls.summary(violations := guard.drain()) == [(Reason.CHAIN, 0, 16, 32, ())]
+    assert guard.affected(violations, batch).pages == {1, 2}
 
 
 def test_stats_show_missing_history(pool, device):

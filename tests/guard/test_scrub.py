@@ -88,6 +88,29 @@ def test_without_a_scrub_only_an_audit_reads_bytes(pool, device):
     assert guard.stats().steps == 200
 
 
+@pytest.mark.repetitive
+def test_moved_bytes_are_hashed_at_once_and_then_spread_again(pool, device):
+    guard = Guard(pool, scrub_period=8)
+    guard.record(calls.prefill(device, range(64), 16))
+    damage_everything(pool)
+    guard.copy_pages(range(64), range(64))
+    sizes = []
+    for _ in range(9):
+        guard.verify(calls.reading(device, (range(64), 1024)))
+        sizes.append(len(hashed_slots(guard)))
+    assert (sizes[0], sum(sizes[1:])) == (1024, 1024)
+    assert max(sizes[1:]) < 512
+
+
+def test_a_short_window_is_scrubbed_before_it_moves_on(pool, device):
+    guard = Guard(pool, window=8)
+    guard.record(calls.prefill(device, [3], 16, 8))
+    damage_everything(pool)
+    for _ in range(8):
+        guard.verify(calls.reading(device, ([3], 8)))
+    assert hashed_slots(guard) == set(range(48, 56))
+
+
 def test_an_audit_reads_the_slots_that_its_batch_just_wrote(pool, device):
     guard = Guard(pool)
     batch = calls.prefill(device, [3], 16)

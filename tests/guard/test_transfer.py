@@ -63,6 +63,24 @@ def test_a_page_with_no_records_does_not_pass_an_audit(guard):
     assert [(v.reasons, v.page) for v in guard.drain()] == [(Reason.FREED, 1), (Reason.UNWRITTEN, 9)]
 
 
+def test_an_audit_of_so_many_tokens_needs_all_their_records(guard):
+    guard.audit_pages([1, 2], 22)
+    assert [(v.reasons, v.slot) for v in guard.drain()] == [(Reason.UNWRITTEN, 36), (Reason.UNWRITTEN, 37)]
+
+
+def test_padding_on_either_side_of_a_slot_copy_changes_nothing(guard):
+    before = calls.exported_rows(guard, range(4))
+    guard.copy_slots([-1, 17], [19, -1])
+    assert (calls.exported_rows(guard, range(4)), guard.drain()) == (before, [])
+
+
+def test_a_disabled_plan_counts_as_skipped(guard, device):
+    plan = canary_calls.verify_plan(canary_calls.entries_of(range(16, 36)), device)
+    plan.enable.zero_()
+    guard.sweep(plan)
+    assert (guard.stats().slots_checked, guard.stats().slots_skipped) == (0, 20)
+
+
 def test_a_restore_leaves_no_old_record_in_its_last_page(guard, device):
     guard.restore_pages([1], guard.export_pages([1], 5))
     guard.verify(calls.reading(device, ([1], 6)))

@@ -41,13 +41,13 @@ class Engine:
         *,
         dtype: torch.dtype = torch.bfloat16,
         side_buffer: bool = False,
-        ring: bool = False,
+        ring_size: int | None = None,
         reserved_pages: tuple[int, ...] = (0,),
         window: int | None = None,
         check_padding: bool = False,
     ) -> None:
         self.device, self.dtype = device, dtype
-        self.ring = window if ring else None
+        self.window, self.ring = window or 0, ring_size
         self.window_map: list[int] | None = None
         self.cache = {
             name: torch.zeros(PAGES, PAGE_SIZE, 2, 16, dtype=dtype, device=device) for name in NAMES
@@ -60,6 +60,7 @@ class Engine:
             scrub_period=scrub_period,
             on_violation=lambda violation: None,
             window=window,
+            ring_size=ring_size,
             check_padding=check_padding,
         )
 
@@ -93,7 +94,7 @@ class Engine:
             "history": padded([request.tokens for request in requests]),
             "identities": [request.identity for request in requests],
             "window_map": self.window_map,
-            "ring_starts": [max(len(r.tokens) - self.ring, 0) % self.ring for r in requests]
+            "ring_starts": [max(len(r.tokens) - self.window, 0) % self.ring for r in requests]
             if self.ring
             else None,
         } | overrides

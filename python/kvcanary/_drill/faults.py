@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import torch
 
 from kvcanary import Reason, identity
 from kvcanary._drill.engine import NAMES, PAGE_SIZE, PAGES, Engine, Request, text
+from kvcanary.sweep import build_verify_plan_radix_sweep
 
 A, B = 101, 102
 
@@ -64,7 +66,7 @@ def _transfer_without(engine: Engine, names: tuple[str, ...]) -> Trial:
     return Trial(partial(engine.step, a), Reason.BYTES, request=A, sources=names)
 
 
-@fault(2, "layer missing from a transfer", by_scrub=True)
+@fault(2, "layer missing from a transfer")
 def _missing_layer(engine: Engine) -> Trial:
     return _transfer_without(engine, ("layer2.k", "layer2.v"))
 
@@ -85,6 +87,7 @@ def _late_write(engine: Engine) -> Trial:
     engine.move_bytes([2], [1])
     engine.guard.restore_pages([1], engine.guard.export_pages([2]))
     a.pages = [1]
+    engine.step(a)
     engine.store(19, [*old_owner.tokens, 2003])
     return Trial(partial(engine.step, a), Reason.BYTES, request=A, slot=19)
 
@@ -95,7 +98,7 @@ def _failed_copy(engine: Engine) -> Trial:
     return Trial(partial(engine.step, Request(B, [4, 5], text(2000, 32))), Reason.TOKEN, request=B, slot=64)
 
 
-@fault(6, "side buffer left stale", by_scrub=True, side_buffer=True)
+@fault(6, "side buffer left stale", side_buffer=True)
 def _stale_side_buffer(engine: Engine) -> Trial:
     return _transfer_without(engine, ("side",))
 
@@ -123,8 +126,11 @@ def _rot_found_at_a_hit(engine: Engine) -> Trial:
 
 @fault(8, "idle prefix rots")
 def _rot_found_while_idle(engine: Engine) -> Trial:
-    pages = _rotten_idle_prefix(engine).pages[:2]
-    return Trial(partial(engine.guard.audit_pages, pages), Reason.BYTES, slot=53, sources=("layer3.v",))
+    idle = _rotten_idle_prefix(engine)
+    leaf = SimpleNamespace(value=[engine.slot(idle, position) for position in range(32)], children={})
+    tree = SimpleNamespace(root_node=SimpleNamespace(value=[], children={0: leaf}))
+    plan = build_verify_plan_radix_sweep(radix_cache=tree, device=engine.device)
+    return Trial(partial(engine.guard.sweep, plan), Reason.BYTES, slot=53, sources=("layer3.v",))
 
 
 def _other_identity(written: int, read: int, engine: Engine) -> Trial:
@@ -142,6 +148,12 @@ for _window in (None, 4):
 fault(10, "cache outlives a weight update")(
     partial(_other_identity, identity(weights=0), identity(weights=1))
 )
+
+
+@fault(9, "same tokens, other adapter or salt")
+def _other_identity_in_the_same_step(engine: Engine) -> Trial:
+    a, b = Request(A, [1], identity=identity(salt="a")), Request(B, [1], text(1000, 16), identity(salt="b"))
+    return Trial(partial(engine.step, (a, text(1000, 16)), b), Reason.IDENTITY, request=B, found=a.identity)
 
 
 @fault(11, "same placeholders, other image")
@@ -215,6 +227,14 @@ def _collision(engine: Engine) -> Trial:
     )
 
 
+@fault(19, "one slot for two tokens")
+def _page_given_out_twice(engine: Engine) -> Trial:
+    a = engine.admit(A, [2], text(1000, 8))
+    return Trial(
+        partial(engine.step, a, (Request(B, [2]), [1])), Reason.COLLISION, slot=32, expected=A, found=B
+    )
+
+
 @fault(20, "write slot disagrees with the table")
 def _wrong_write_slot(engine: Engine) -> Trial:
     a = engine.admit(A, [2], text(1000, 9))
@@ -249,7 +269,7 @@ def _wrong_ring_start(length: int, start: int, reason: Reason, engine: Engine) -
 
 
 for _ring in [(2, 2, Reason.UNWRITTEN), (6, 0, Reason.POSITION)]:
-    fault(23, "ring read from the wrong start", window=4, ring=True)(partial(_wrong_ring_start, *_ring))
+    fault(23, "ring read from the wrong start", window=4, ring_size=4)(partial(_wrong_ring_start, *_ring))
 
 
 @fault(24, "draft positions advanced early")

@@ -102,11 +102,28 @@ def _window_eviction(engine: Engine) -> list[Request]:
     return _decode(engine, [a])
 
 
-@healthy("ring wrap, also by a chunk longer than the ring", window=4, ring=True)
+@healthy("ring wrap, also by a chunk longer than the ring", window=4, ring_size=4)
 def _ring_wrap(engine: Engine) -> list[Request]:
     a, b = _decode(engine, [engine.admit(1, [1], text(10, 2)), engine.admit(2, [2], text(10, 11))], steps=7)
     engine.step((a, text(50, 6)), slots=[-1, -1] + [engine.slot(a, len(a.tokens) + j) for j in range(2, 6)])
     return _decode(engine, [a, b])
+
+
+@healthy("rollback in a ring with room for the drafts", window=8, ring_size=12)
+def _ring_rollback(engine: Engine) -> list[Request]:
+    a = engine.admit(1, [1], text(10, 11))
+    for step in range(8):
+        engine.step((a, text(100 * step, 4)))
+        del a.tokens[-3:]
+    return [a]
+
+
+@healthy("a page swap after tokens outside the window went unstored", window=32)
+def _unstored_tokens(engine: Engine) -> list[Request]:
+    engine.admit(1, [1, 2, 3, 4], text(10, 64))
+    b = engine.admit(2, [0, 0, 5, 6, 7], text(10, 64))
+    b.pages[2] = 3
+    return _decode(engine, [b])
 
 
 @healthy("speculative rollback")

@@ -45,7 +45,7 @@ def _raise(violations: list[Violation]) -> None:
 
 
 class _CallEach:
-    """If the callback raises, the violations after that one wait for the next poll."""
+    """If the callback raises, that violation is logged, and those after it wait for the next poll."""
 
     def __init__(self, callback: Callable[[Violation], object]) -> None:
         self._callback = callback
@@ -54,7 +54,12 @@ class _CallEach:
     def __call__(self, violations: list[Violation]) -> None:
         self._waiting.extend(violations)
         while self._waiting:
-            self._callback(self._waiting.popleft())
+            violation = self._waiting.popleft()
+            try:
+                self._callback(violation)
+            except Exception:
+                logger.error("corrupt KV cache (on_violation raised): %s", violation)
+                raise
 
 
 def make_handler(on_violation: OnViolation) -> Callable[[list[Violation]], None]:
@@ -65,20 +70,33 @@ def make_handler(on_violation: OnViolation) -> Callable[[list[Violation]], None]
     return _RateLimitedLog() if on_violation == "log" else _raise
 
 
-class IdleWatch:
-    """Warns, once per spell, when steps pass and no slot is checked: silence would read as a clean cache."""
+class CoverageWatch:
+    """Warns when silence would be taken for a clean cache: nothing is checked, or findings are being dropped."""
 
     def __init__(self) -> None:
-        self._checked = 0
-        self._since_step = 0
-        self._warned = False
+        self._last = {"steps": 0, "slots_recorded": 0, "slots_checked": 0, "violations_dropped": 0}
+        self._idle_steps = 0
+        self._next_drop_warning = 0.0
 
-    def update(self, steps: int, slots_checked: int) -> None:
-        if slots_checked != self._checked:
-            self._checked, self._since_step, self._warned = slots_checked, steps, False
-        elif steps - self._since_step >= IDLE_STEPS and not self._warned:
-            self._warned = True
+    def update(self, counters: dict[str, int]) -> None:
+        last, self._last = self._last, counters
+        if counters["violations_dropped"] > last["violations_dropped"]:
+            self._warn_of_drops(counters["violations_dropped"])
+        if counters["slots_checked"] != last["slots_checked"]:
+            self._idle_steps = 0
+            return
+        before = self._idle_steps
+        # An engine that records and never verifies takes steps too.
+        self._idle_steps += (
+            counters["steps"] - last["steps"] or counters["slots_recorded"] != last["slots_recorded"]
+        )
+        if before < IDLE_STEPS <= self._idle_steps:
             logger.warning(
-                "nothing was checked in the last %d steps: do prefix_lens and block_table describe the cache?",
-                steps - self._since_step,
+                "nothing was checked in the last %d steps: is verify called, with the real prefix_lens?",
+                self._idle_steps,
             )
+
+    def _warn_of_drops(self, total: int) -> None:
+        if (now := time.monotonic()) >= self._next_drop_warning:
+            self._next_drop_warning = now + INTERVAL_SECONDS
+            logger.warning("the violation log was full: %d findings have been dropped so far", total)

@@ -4,11 +4,11 @@ import torch
 
 from kvcanary import _native
 from kvcanary.guard._affected import find_affected
-from kvcanary.guard._alerts import IdleWatch, OnViolation, make_handler
+from kvcanary.guard._alerts import CoverageWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._decode import decode
 from kvcanary.guard._export import ExportFormat
-from kvcanary.guard._indices import Indices, as_tensor, integers
+from kvcanary.guard._indices import Indices, as_tensor, integer, integers
 from kvcanary.guard._memory import allocate
 from kvcanary.guard._results import Affected, Stats, Violation
 from kvcanary.guard._self_test import self_test
@@ -17,7 +17,7 @@ from kvcanary.ops import VerifyPlan
 
 def _positive_or_none(name: str, value: int | None) -> int:
     """The native module spells None as 0."""
-    if isinstance(value, int) and value <= 0:
+    if value is not None and integer(name, value) <= 0:
         raise ValueError(f"{name}: expected a positive count or None, got {value}")
     return 0 if value is None else value
 
@@ -45,6 +45,7 @@ class Guard:
             None switches the scrub off.
         on_violation: "log", "raise", or a callable that takes one Violation. Acts in `poll` and `drain`.
         window: for sliding-window layers, how many cached tokens a step reads.
+        ring_size: the cells in a request's ring, if `Batch.ring_starts` is used and they are more than `window`.
         check_padding: have `verify` look for NaN and Inf in reserved pages and the unused ends of last pages.
         log_capacity: how many different violations can wait for a `poll`.
     """
@@ -57,21 +58,23 @@ class Guard:
         scrub_period: int | None = 128,
         on_violation: OnViolation = "log",
         window: int | None = None,
+        ring_size: int | None = None,
         check_padding: bool = False,
         log_capacity: int = 1024,
     ) -> None:
         _check_names(sources)
         self._handle = make_handler(on_violation)
         self._reserved_pages = frozenset(integers("reserved_pages", reserved_pages))
-        self._window = window
+        self._window, self._ring_size = window, ring_size or window
         first = next(iter(sources.values()))
         self._native = _native.Guard(
             dict(sources),
             sorted(self._reserved_pages),
             _positive_or_none("scrub_period", scrub_period),
             _positive_or_none("window", window),
+            _positive_or_none("ring_size", ring_size),
             log_capacity,
-            check_padding,
+            bool(check_padding),
             allocate,
         )
         # Views of our own keep the memory alive, whatever becomes of the caller's.
@@ -80,7 +83,8 @@ class Guard:
         self._device = first.device
         self._num_pages, self._page_size = first.shape[:2]
         self._format = ExportFormat(sources)
-        self._idle_watch = IdleWatch()
+        self._watch = CoverageWatch()
+        self._polled = 0
         self_test(self._device)
 
     @property
@@ -107,7 +111,7 @@ class Guard:
     def audit_pages(self, pages: Indices, num_tokens: int | None = None) -> None:
         """Check the bytes of pages that no request holds: all their recorded slots, or the first `num_tokens`."""
         listed = self._pages("pages", pages)
-        self._native.audit_pages(listed, self._count(listed, num_tokens))
+        self._native.audit_pages(listed, self._count(listed, num_tokens), num_tokens is None)
 
     def free_pages(self, pages: Indices) -> None:
         """Note that pages were evicted for good, so that a later read of them is reported."""
@@ -150,8 +154,9 @@ class Guard:
         """Take the violations that have reached the host. Never waits."""
         entries = self._native.take()
         violations = decode(entries, self._names, self._page_size) if entries else []
-        counters = self._native.stats()
-        self._idle_watch.update(counters["steps"], counters["slots_checked"])
+        for violation in violations:
+            self._polled += violation.count
+        self._watch.update(self._native.stats())
         self._handle(violations)
         return violations
 
@@ -164,12 +169,20 @@ class Guard:
         """The counters. With `wait=False` it touches no device, suits any thread, and may lag by 31 calls."""
         if wait:
             self._settle()
-        return Stats(**self._native.stats())
+        counters = self._native.stats()
+        # An engine that stops at a violation makes no further call to refresh the host's copy.
+        counters["violations_found"] = max(counters["violations_found"], self._polled)
+        return Stats(**counters)
 
     def affected(self, violations: Iterable[Violation], batch: Batch) -> Affected:
         """What to drop: each request of `batch` that holds a damaged page, and its pages from there on. Waits."""
         return find_affected(
-            list(violations), batch, page_size=self._page_size, usable=self._is_usable, window=self._window
+            list(violations),
+            batch,
+            page_size=self._page_size,
+            usable=self._is_usable,
+            window=self._window,
+            ring_size=self._ring_size,
         )
 
     def _is_usable(self, page: int) -> bool:
@@ -187,7 +200,7 @@ class Guard:
 
     def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
         room = len(pages) * self._page_size
-        if num_tokens is not None and not 0 <= num_tokens <= room:
+        if num_tokens is not None and not 0 <= integer("num_tokens", num_tokens) <= room:
             raise ValueError(f"num_tokens: expected 0 to {room}, the room in these pages, got {num_tokens}")
         return room if num_tokens is None else num_tokens
 
@@ -200,4 +213,7 @@ class Guard:
         if len(source) != len(target):
             raise ValueError(f"target: expected {len(source)} indices, like source, got {len(target)}")
         count = self._count(source, None) if are_pages else len(source)
-        self._native.scatter(target, are_pages, self._gather(source, count, are_pages=are_pages))
+        rows = self._gather(source, count, are_pages=are_pages)
+        if not are_pages and target.device == source.device:  # the native call refuses another device by name
+            target = target.masked_fill(source == -1, -1)
+        self._native.scatter(target, are_pages, rows)

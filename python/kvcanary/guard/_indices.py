@@ -8,6 +8,13 @@ import torch
 Indices = Iterable[int] | torch.Tensor
 
 
+def integer(name: str, value: int) -> int:
+    try:
+        return operator.index(value)
+    except TypeError:
+        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}") from None
+
+
 def integers(name: str, values: Iterable[int]) -> list[int]:
     try:
         return [operator.index(value) for value in values]

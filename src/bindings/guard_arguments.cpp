@@ -1,0 +1,97 @@
+#include "guard_arguments.h"
+
+namespace kvcanary::bindings {
+namespace {
+
+FloatFormat format_of(DLDataType dtype) {
+  if (dtype.lanes != 1) return FloatFormat::kNone;
+  switch (dtype.code) {
+    case kDLFloat:
+      return dtype.bits == 64 ? FloatFormat::kF64 : dtype.bits == 32 ? FloatFormat::kF32 : FloatFormat::kF16;
+    case kDLBfloat:
+      return FloatFormat::kBF16;
+    case kDLFloat8_e4m3fn:
+      return FloatFormat::kF8E4M3;
+    case kDLFloat8_e5m2:
+      return FloatFormat::kF8E5M2;
+    case kDLFloat8_e4m3fnuz:
+    case kDLFloat8_e5m2fnuz:
+      return FloatFormat::kF8Fnuz;
+    case kDLFloat8_e8m0fnu:
+      return FloatFormat::kF8E8M0;
+    default:
+      return FloatFormat::kNone;
+  }
+}
+
+}  // namespace
+
+Source read_view(const Tensor& tensor) {
+  if (tensor.ndim() < 2 || tensor.ndim() > 2 + kMaxSlotDims || tensor.numel() == 0) {
+    tensor.refuse("a non-empty view [num_pages, page_size, ...] of at most " +
+                      std::to_string(2 + kMaxSlotDims) + " axes",
+                  "shape " + tensor.shape_text());
+  }
+  const int64_t bytes = tensor.element_bytes();
+  Source source = {.data = tensor.data(),
+                   .num_pages = tensor.size(0),
+                   .page_size = tensor.size(1),
+                   .page_stride = tensor.stride(0) * bytes,
+                   .slot_stride = tensor.stride(1) * bytes,
+                   .element_bytes = bytes,
+                   .format = format_of(tensor.dtype()),
+                   .ndim = tensor.ndim() - 2};
+  for (int dim = 0; dim < source.ndim; ++dim) {
+    source.shape[dim] = tensor.size(dim + 2);
+    source.strides[dim] = tensor.stride(dim + 2) * bytes;
+  }
+  return source;
+}
+
+Indices read_indices(const Tensor& tensor, std::initializer_list<int64_t> shape) {
+  if (!tensor.is(kInt32) && !tensor.is(kInt64)) tensor.refuse_dtype("int32 or int64");
+  tensor.expect_shape(shape);
+  if (tensor.numel() == 0) return {};
+  return {tensor.data(), tensor.element_bytes(), tensor.stride(tensor.ndim() - 1),
+          tensor.ndim() == 2 ? tensor.stride(0) : 0};
+}
+
+Batch read_batch(Call& call, py::handle object, bool needs_tokens) {
+  Batch batch;
+  const Tensor table = KVC_FIELD(call, object, "block_table");
+  batch.block_table = read_indices(table, {kAnySize, kAnySize});
+  const int64_t requests = batch.num_requests = table.size(0);
+  batch.table_width = table.size(1);
+  batch.prefix_lens = read_indices(KVC_FIELD(call, object, "prefix_lens"), {requests});
+
+  // Returns the length of the last axis, or -1 for None.
+  const auto optional = [&](py::handle key, const char* name, Indices& target,
+                            std::initializer_list<int64_t> shape) -> int64_t {
+    py::object value = py::getattr(object, key);
+    if (value.is_none()) return -1;
+    const Tensor tensor = call.tensor(std::move(value), name);
+    target = read_indices(tensor, shape);
+    return tensor.size(tensor.ndim() - 1);
+  };
+#define KVC_OPTIONAL(field, ...) optional(KVC_NAME(#field), #field, batch.field, {__VA_ARGS__})
+  const int64_t tokens = KVC_OPTIONAL(tokens, kAnySize);
+  const int given = (tokens >= 0) + (KVC_OPTIONAL(positions, tokens) >= 0) +
+                    (KVC_OPTIONAL(slots, tokens) >= 0) + (KVC_OPTIONAL(query_starts, requests + 1) >= 0);
+  if (given != 4 && (given != 0 || needs_tokens)) {
+    throw py::value_error(std::string("query_starts, tokens, positions and slots: expected all four") +
+                          (needs_tokens ? "" : " or none") + ", got " + std::to_string(given));
+  }
+  batch.num_tokens = std::max<int64_t>(tokens, 0);
+  KVC_OPTIONAL(request_ids, requests);
+  KVC_OPTIONAL(identities, requests);
+  KVC_OPTIONAL(ring_starts, requests);
+  KVC_OPTIONAL(parents, batch.num_tokens);
+  batch.history_width = std::max<int64_t>(KVC_OPTIONAL(history, requests, kAnySize), 0);
+  const int64_t map_size = KVC_OPTIONAL(window_map, kAnySize);
+  if (map_size == 0) throw py::value_error("window_map: expected at least one entry, got none");
+  batch.window_map_size = std::max<int64_t>(map_size, 0);
+#undef KVC_OPTIONAL
+  return batch;
+}
+
+}  // namespace kvcanary::bindings
