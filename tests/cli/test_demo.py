@@ -100,7 +100,7 @@ def test_a_missing_extra_exits_2(monkeypatch, package):
     monkeypatch.setitem(sys.modules, package, None)
     result = demo()
     assert result.exit_code == 2
-    assert "pip install 'kvcanary[transformers]'" in result.stderr
+    assert "pip install '.[transformers]'" in result.stderr
 
 
 def test_other_commands_do_not_import_transformers():

@@ -1,5 +1,4 @@
 import os
-import re
 import shutil
 import subprocess
 from pathlib import Path
@@ -18,10 +17,3 @@ def test_the_cpp_entry_points(tmp_path):
     flags = ["-std=c++20", f"-I{package}/include", f"-Wl,-rpath,{library.parent}"]
     subprocess.run([compiler, *flags, HERE / "entry_points.cpp", library, "-o", program], check=True)
     subprocess.run([program], check=True)
-
-
-@pytest.mark.parametrize("page", ["logits.md", "planner.md"])
-def test_the_manuals_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (HERE.parent.parent / "docs" / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})

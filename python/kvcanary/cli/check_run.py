@@ -10,8 +10,8 @@ from pathlib import Path
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
+from kvcanary._text import printable
 from kvcanary.consistency import Interrupted, Report, ServerError, Verdict
-from kvcanary.consistency._errors import printable
 from kvcanary.consistency._http import base_url
 
 from .check_summary import print_summary

@@ -7,8 +7,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from kvcanary._text import printable
 from kvcanary.consistency import Gaps, Report, Turn, Verdict
-from kvcanary.consistency._errors import printable
 
 _SHOWN_FINDINGS = 3
 _STYLES = {Verdict.CONSISTENT: "green", Verdict.INCONSISTENT: "red", Verdict.INCONCLUSIVE: "yellow"}

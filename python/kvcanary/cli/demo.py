@@ -12,8 +12,8 @@ import typer
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
-from kvcanary import _native
-from kvcanary.consistency._errors import printable
+from kvcanary._text import printable
+from kvcanary.cli.devices import best_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -28,21 +28,12 @@ def _import_transformers() -> Any:
         importlib.import_module("psutil")
         transformers = importlib.import_module("transformers")
     except ImportError as error:
-        _give_up(f"{error}. Install what the demo needs with: pip install 'kvcanary[transformers]'")
+        _give_up(
+            f"{error}. The demo needs kvcanary's `transformers` extra: pip install '.[transformers]' in its checkout"
+        )
     transformers.logging.set_verbosity(transformers.logging.CRITICAL)
     transformers.logging.disable_progress_bar()
     return transformers
-
-
-def _pick_device() -> torch.device:
-    if not torch.cuda.is_available():
-        return torch.device("cpu")
-    try:
-        _native.check_gpu(torch.cuda.current_device())
-    except RuntimeError as error:
-        print(f"kvcanary demo: using the CPU: {error}", file=sys.stderr)
-        return torch.device("cpu")
-    return torch.device("cuda")
 
 
 def _run(model: str, version: str) -> dict[str, Any]:
@@ -53,7 +44,7 @@ def _run(model: str, version: str) -> dict[str, Any]:
         find_layout()
     except RuntimeError as error:
         _give_up(str(error))
-    device, console = _pick_device(), Console(stderr=True)
+    device, console = best_device(), Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         task = progress.add_task("", total=(1 + len(demo_faults.FAULTS)) * (demo_faults.NEW_TOKENS + 2))

@@ -1,4 +1,4 @@
-"""The exceptions of a check, and the argument tests and escaping that their messages share."""
+"""The exceptions of a check, and the argument tests that their messages share."""
 
 from __future__ import annotations
 
@@ -37,8 +37,3 @@ def require_count(name: str, value: object, least: int = 1) -> None:
 def require_amount(name: str, value: object, least: float = 0) -> None:
     if isinstance(value, bool) or not isinstance(value, int | float) or not least <= value < math.inf:
         raise ValueError(f"{name}: expected a finite number of at least {least}, got {value!r}")
-
-
-def printable(text: str) -> str:
-    """`text` with control characters spelled out, so that it cannot steer a terminal or forge a line."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)

@@ -8,7 +8,9 @@ import time
 from dataclasses import dataclass
 from typing import Any
 
-from ._errors import ServerError, printable, require_amount, require_count
+from kvcanary._text import printable
+
+from ._errors import ServerError, require_amount, require_count
 
 API_KEY_VARIABLE = "KVCANARY_API_KEY"
 FIRST_PAUSE = 0.5

@@ -8,7 +8,8 @@ try:
 except ImportError as error:
     raise ImportError("a plot needs matplotlib: install kvcanary with its `plot` extra") from error
 
-from ._errors import printable
+from kvcanary._text import printable
+
 from ._report import Report
 from ._turn import Gaps, Turn, size
 

@@ -8,7 +8,8 @@ from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from ._errors import printable
+from kvcanary._text import printable
+
 from ._turn import Gaps, Turn
 
 FORMAT_VERSION = 1

@@ -175,5 +175,5 @@ def test_an_unknown_allocator_serves_nothing():
 
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "transformers", None)
-    with pytest.raises(ImportError, match=re.escape("kvcanary[transformers]")):
+    with pytest.raises(ImportError, match=re.escape("`transformers` extra")):
         attach(object())

@@ -167,7 +167,7 @@ def find_layout() -> Layout:
     try:
         importlib.import_module("transformers")
     except ImportError as error:
-        raise ImportError(f"{error}: install it with `pip install 'kvcanary[transformers]'`") from error
+        raise ImportError(f"{error}: kvcanary's `transformers` extra installs it") from error
     for path, methods in _WRAPPED.items():
         for method in methods:
             if not hasattr(engine_class(path), method):
