@@ -12,7 +12,7 @@ def drill(*arguments):
     return CliRunner().invoke(app, ["drill", *arguments])
 
 
-@pytest.mark.parametrize("period", [2, pytest.param(128, marks=pytest.mark.repetitive)])
+@pytest.mark.parametrize("period", [2, pytest.param(128, marks=pytest.mark.large)])
 def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device, period):
     result = drill("--json", "--device", device.type, "--scrub-period", str(period))
     report = json.loads(result.stdout)

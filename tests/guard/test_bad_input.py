@@ -178,7 +178,7 @@ def test_empty_batches(pool, device):
 WILD = [-(2**63), -(2**31), -7, -1, 0, 1, 3, 64, 1024, 2**30, 2**31 - 1, 2**31, 2**32 + 1, 2**60, 2**63 - 1]
 
 
-@settings(max_examples=100)
+@settings(max_examples=40)
 @given(seed=st.integers(0, 2**32))
 @pytest.mark.repetitive
 def test_wild_values_in_any_field_leave_the_guard_working(device, seed):

@@ -157,7 +157,7 @@ class Machine(RuleBasedStateMachine):
         assert self.guard.stats().violations_dropped == 0
 
 
-@pytest.mark.repetitive
+@pytest.mark.large
 def test_faults_among_healthy_operations(device):
     run_state_machine_as_test(
         lambda: Machine(device), settings=settings(max_examples=40, stateful_step_count=40)

@@ -1,7 +1,7 @@
 """A toy serving engine: 4 layers of K and V, 2 heads of 16, 16 pages of 16 slots."""
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -106,22 +106,27 @@ class Engine:
             }
         )
 
-    def store(self, slot: int, context: Sequence[int], names: Iterable[str] | None = None) -> None:
-        """Write the KV of `context`'s last token. As in a real model, layer 0 depends on that token alone."""
-        for name in self.cache if names is None else names:
-            seen = context[-1:] if name.startswith("layer0") else context
-            generator = torch.Generator().manual_seed(zlib.crc32(repr((name, list(seen))).encode()))
-            values = torch.rand(self.cache[name].shape[2:], generator=generator) * 200
-            self.rows(name)[slot] = values.to(self.cache[name].dtype).view(torch.uint8).flatten()
+    def store(self, contexts: Mapping[int, Sequence[int]], names: Iterable[str] | None = None) -> None:
+        """Write to each slot the KV of its context's last token. As in a real model, layer 0 sees only that token."""
+        for name in (names or self.cache) if contexts else ():
+            view, rows = self.cache[name], []
+            for context in contexts.values():
+                seen = context[-1:] if name.startswith("layer0") else context
+                generator = torch.Generator().manual_seed(zlib.crc32(repr((name, list(seen))).encode()))
+                rows.append(torch.rand(view.shape[2:], generator=generator).flatten() * 200)
+            self.rows(name)[list(contexts)] = (
+                torch.stack(rows).to(view.dtype).view(torch.uint8).to(self.device)
+            )
 
     def forward(self, batch: Batch, *work: Work) -> None:
         assert batch.slots is not None
-        slots = iter(batch.slots.tolist())
+        slots, contexts = iter(batch.slots.tolist()), {}
         for request, tokens in work:
             for token, slot in zip(tokens, slots, strict=False):
                 request.tokens.append(token)
                 if slot >= 0:
-                    self.store(self.window_map[slot] if self.window_map else slot, request.tokens)
+                    contexts[self.window_map[slot] if self.window_map else slot] = list(request.tokens)
+        self.store(contexts)
 
     def step(self, *work: Work | Request, **overrides: Any) -> None:
         """One guarded step. A bare request only reads; `overrides` replace fields of the batch."""

@@ -88,7 +88,7 @@ def _late_write(engine: Engine) -> Trial:
     engine.guard.restore_pages([1], engine.guard.export_pages([2]))
     a.pages = [1]
     engine.step(a)
-    engine.store(19, [*old_owner.tokens, 2003])
+    engine.store({19: [*old_owner.tokens, 2003]})
     return Trial(partial(engine.step, a), Reason.BYTES, request=A, slot=19)
 
 
@@ -106,8 +106,7 @@ def _stale_side_buffer(engine: Engine) -> Trial:
 @fault(7, "padding lands on a live slot", by_scrub=True)
 def _padding_on_live_slots(engine: Engine) -> Trial:
     a, _ = _two_requests(engine)
-    for offset in range(1, 5):
-        engine.store(3 * PAGE_SIZE + offset, [0], ["layer1.k", "layer1.v"])
+    engine.store({3 * PAGE_SIZE + offset: [0] for offset in range(1, 5)}, ["layer1.k", "layer1.v"])
     return Trial(partial(engine.step, a), Reason.BYTES, slot=49, sources=("layer1.k", "layer1.v"))
 
 
