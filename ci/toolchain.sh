@@ -33,6 +33,7 @@ cuda_env() {
   elif [[ ! -e $prefix/bin ]]; then
     say "installing CUDA $1 in $prefix"
     pip_install "$tools/python" --upgrade --target "$prefix" "cuda-toolkit[nvcc,cccl,cudart,crt,nvvm]==$1.*"
+    ln -sfn lib "$prefix/nvidia/cu${1%%.*}/lib64" # where nvcc 13.0 looks
     ln -s "nvidia/cu${1%%.*}/bin" "$prefix/bin"
   fi
 }
