@@ -3,6 +3,8 @@
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 toolchains=$(realpath -m "${KVCANARY_TOOLCHAINS_DIR:-build/toolchains}")
 tools=$toolchains/tools/bin
+# Nothing is compiled to bytecode on install, since little of it is used. Without a cache, every import would be slow.
+unset PYTHONDONTWRITEBYTECODE
 
 say() { echo "ci/$(basename "$0"): $*" >&2; }
 
