@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterable
 
 import torch
 from torch import Tensor
@@ -28,7 +28,12 @@ def expect_integer(value: int, name: str, least: int, most: int = 2**63 - 1) -> 
         raise ValueError(f"{name}: expected {bounds}, got {value}")
 
 
-def integers(values: Tensor | Sequence[int], name: str) -> Tensor:
+def expect_number(value: object, name: str) -> None:
+    if not hasattr(value, "__float__"):
+        raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+
+
+def integers(values: Tensor | Iterable[int], name: str) -> Tensor:
     """An int64 vector, on the device of `values` or the CPU."""
     if not isinstance(values, Tensor):
         try:

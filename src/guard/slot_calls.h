@@ -91,11 +91,12 @@ struct CheckEntry {
       state.skip_slot();
       return state.report({false, 0, position, -1}, finding(kRange, state.num_slots, slot));
     }
-    // A window's map sends evicted slots to the padding page.
+    // A window's map sends evicted slots to the padding page, and an evicted predecessor is always slot 0.
     if (state.window && state.records[slot].position == kReservedMark) return state.skip_slot();
-    Finding result = check_record(
-        state, slot,
-        {position, plan.expected_tokens ? plan.expected_tokens[entry] : kUnknownToken, previous, nullptr});
+    Finding result =
+        check_record(state, slot,
+                     {position, plan.expected_tokens ? plan.expected_tokens[entry] : kUnknownToken,
+                      previous == kPaddingSlot ? -1 : previous, nullptr});
     if (previous >= state.num_slots) result.add(kRange, state.num_slots, previous);
     state.report({false, 0, position, slot}, result);
   }

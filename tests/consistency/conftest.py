@@ -10,7 +10,6 @@ from kvcanary.consistency import Options, _http, build_scenarios, connect, run
 def _isolated(monkeypatch):
     monkeypatch.setattr(_http, "FIRST_PAUSE", 0.001)
     monkeypatch.delenv("KVCANARY_API_KEY", raising=False)
-    monkeypatch.setenv("no_proxy", "127.0.0.1")
     # No test uses TLS, and loading the certificate bundle would be much of each one's time.
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(Path(__file__).parent))

@@ -186,3 +186,24 @@ def test_a_key_that_cannot_be_a_header_is_not_shown(check):
     with pytest.raises(ValueError, match="API key") as caught:
         check(ToyEngine(), connection={"api_key": "secret\nline"})
     assert "secret" not in str(caught.value)
+
+
+def test_loopback_traffic_skips_a_proxy(check, monkeypatch):
+    seen = []
+    with serve(lambda request: seen.append(request) or (503, "no")) as proxy:
+        monkeypatch.setenv("http_proxy", proxy)
+        for name in ("no_proxy", "NO_PROXY"):
+            monkeypatch.delenv(name, raising=False)
+        assert check(ToyEngine())
+    assert seen == []
+
+
+def test_a_refused_prompt_is_named(check):
+    with pytest.raises(ValueError, match=r"prompt 2: .*70000"):
+        check(ToyEngine(), build={"prompts": [[5, 6], [5, 70000]]})
+
+    def refuse(request, answer):
+        return (400, "too long") if len((request.body or {}).get("input_ids", ())) > 100 else answer(request)
+
+    with pytest.raises(ServerError, match=r"too long \(cold, sample 2, 200 input tokens\)"):
+        check(ToyEngine(intercept=refuse), build={"prompts": [[5] * 9, [6] * 200]})

@@ -196,7 +196,7 @@ def test_output_that_no_turn_reused_is_noted(check):
     scenario = Scenario("decode-hit", [Sample(range(10, 50), suffixes=[[5]])])
     report = check(ToyEngine(page_size=32), [scenario])
     assert report.notes == (
-        "decode-hit reused no generated token: ask for more new tokens than a page holds",
+        "decode-hit reused no generated token, or only one: ask for more new tokens than a page holds",
     )
 
 
@@ -214,3 +214,36 @@ def test_kl_is_the_mean_of_exp_r_minus_one_minus_r():
     )
     assert turn.gaps == {0: 1.0, 2: -2.0}
     assert Gaps.of([turn]) == Gaps(2, pytest.approx((math.e - 2 + math.exp(-2) + 1) / 2), 2.0)
+
+
+def test_a_large_page_is_completed_by_generated_tokens(check):
+    report = check(ToyEngine(page_size=64), max_new_tokens=32)
+    first = {
+        turn.sample: len(turn.input_ids)
+        for turn in report.turns
+        if turn.scenario == "decode-hit" and turn.turn == 0
+    }
+    reused = [
+        turn.cached_tokens - first[turn.sample]
+        for turn in report.turns
+        if turn.scenario == "decode-hit" and turn.turn == 1
+    ]
+    assert (bool(report), report.notes) == (True, ())
+    assert min(reused) >= 15
+
+
+def test_a_few_noisy_tokens_accuse_nobody(check):
+    engine = ToyEngine(error=lambda cached, index: 0.33 if cached else 0, noise=0)
+    report = check(engine, build={"turns": 1, "branches": 1}, max_new_tokens=1)
+    assert outcome(report) == ("inconclusive", {"no-floor"})
+
+
+def test_constant_logprobs_do_not_pass(check):
+    def flatten(request, answer):
+        reply = answer(request)
+        for key in ("input_token_logprobs", "output_token_logprobs"):
+            for entry in reply["meta_info"].get(key, []) if request.path == "/generate" else []:
+                entry[0] = entry[0] and 0.0
+        return reply
+
+    assert outcome(check(ToyEngine(intercept=flatten))) == ("inconclusive", {"missing"})

@@ -63,8 +63,7 @@ def a_server():
     from consistency.loopback import serve
     from consistency.toy_engine import ToyEngine
 
-    with serve(ToyEngine()) as url, pytest.MonkeyPatch.context() as patch:
-        patch.setenv("no_proxy", "127.0.0.1")
+    with serve(ToyEngine()) as url:
         names = {
             "server_url": url,
             "system_prompt": "Answer in one short sentence. " * 4,

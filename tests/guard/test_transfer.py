@@ -103,6 +103,13 @@ def test_a_sweep_checks_records_and_bytes_from_a_plan(guard, pool, device):
     ]
 
 
+def test_predecessor_0_means_evicted_even_where_slot_0_is_real(pool, device):
+    guard = Guard(pool)
+    guard.record(calls.prefill(device, [0, 1], 16))
+    guard.sweep(canary_calls.verify_plan([(16, 116, 16, 0)], device))
+    assert (guard.drain(), guard.stats().slots_checked) == ([], 1)
+
+
 def test_every_truncation_and_every_damaged_byte_is_refused_and_changes_nothing(guard):
     export, before = guard.export_pages([2], 4), calls.exported_rows(guard, range(4))
     for index in range(len(export)):

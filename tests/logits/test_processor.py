@@ -296,3 +296,10 @@ def test_a_32k_prompt_over_a_262k_vocabulary_takes_under_2_gib(fp32_product, top
     assert peak < 2 * 2**30
     want = (30 * torch.tanh(hidden[-4:].double() @ weight.double().T / 30)).log_softmax(1)
     assert_close(result.top[-4:].double(), want.topk(5).values - math.log(top_p), rtol=0, atol=0.1)
+
+
+def test_the_fp32_product_holds_under_autocast(device):
+    hidden, weight = torch.randn(3, 64, device=device), torch.randn(20, 64, device=device)
+    with torch.autocast(device.type, torch.bfloat16):
+        logits = LogitsProcessor(20, fp32_product=True)(hidden, weight).next_token_logits
+    torch.testing.assert_close(logits.double(), hidden.double() @ weight.double().T, rtol=0, atol=1e-4)

@@ -11,6 +11,7 @@ from ._server import Ids, Server
 
 _BESIDE = (0, -1, 1)
 _SUFFIX_TOKENS = 8
+_ROOM_FOR_OUTPUT = 16
 _FILLER_WORDS = 600
 _DEFAULT_GROUPS = 4
 
@@ -67,7 +68,8 @@ class _Builder:
         page = self._server.page_size
         # With two pages or more, a prefix that ends just short of a boundary still has a page to hit.
         prefix_len = max(round(prompt_tokens / page), 2) * page + _BESIDE[number % 3]
-        body = -(-_SUFFIX_TOKENS // page) * page
+        # A large page is left unfinished, so that a short output completes it and can be hit.
+        body = page - _ROOM_FOR_OUTPUT if page >= 2 * _ROOM_FOR_OUTPUT else -(-_SUFFIX_TOKENS // page) * page
         length = prefix_len + body
         text = _text.title(number) + _text.journal(self._rng, length)
         ids = self._tokenize(text, "the built-in text")
@@ -79,9 +81,17 @@ class _Builder:
             ids = self._tokenize(prompt, name)
         elif not (ids := as_ids(name, prompt)):
             raise ValueError(f"{name}: expected at least one token, got none")
+        else:
+            self._check_ids(name, ids)
         page = self._server.page_size
         boundary = (len(ids) - 2) // page * page
         return self._group(ids, boundary + _BESIDE[number % 3] if boundary > 1 else len(ids) - 1)
+
+    def _check_ids(self, name: str, ids: Ids) -> None:
+        try:
+            self._server._check_token_id(max(ids))
+        except ValueError as error:
+            raise ValueError(f"{name}: {error}") from None
 
     def _group(self, ids: Ids, prefix_len: int) -> list[Sample]:
         tails = [ids[prefix_len:]]

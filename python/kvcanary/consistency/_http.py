@@ -1,12 +1,12 @@
-"""JSON over HTTP, with a deadline, bounded retries and an API key that stays out of every message.
+"""JSON over HTTP, with a deadline, bounded retries and an API key that stays out of every message."""
 
-httpx is imported where it is used, so that importing this package stays cheap for `kvcanary --help`.
-"""
-
+import ipaddress
 import json
 import time
 from dataclasses import dataclass
 from typing import Any
+
+import httpx
 
 from kvcanary._text import printable
 
@@ -15,6 +15,7 @@ from ._errors import ServerError, require_amount, require_count
 API_KEY_VARIABLE = "KVCANARY_API_KEY"
 FIRST_PAUSE = 0.5
 _LONGEST_PAUSE = 8.0
+_LONGEST_TIMEOUT = 1_000_000
 _CONNECT_TIMEOUT = 10.0
 _MAX_REPLY_BYTES = 256 << 20
 _TRANSIENT_STATUSES = frozenset({408, 429, 500, 502, 503, 504})
@@ -30,11 +31,20 @@ class _Transient(ServerError):
     """A failure that another attempt may not have."""
 
 
+def _is_plain_loopback(url: httpx.URL) -> bool:
+    try:
+        return url.scheme == "http" and (
+            url.host == "localhost" or ipaddress.ip_address(url.host).is_loopback
+        )
+    except ValueError:
+        return False
+
+
 class Http:
     def __init__(self, url: str, api_key: str | None, timeout: float, retries: int) -> None:
-        import httpx
-
         require_amount("timeout", timeout, 0.001)
+        if timeout > _LONGEST_TIMEOUT:
+            raise ValueError(f"timeout: expected at most {_LONGEST_TIMEOUT} seconds, got {timeout:g}")
         require_count("retries", retries, 0)
         self._key = (api_key or "").strip()
         if not (self._key.isascii() and self._key.isprintable()):
@@ -48,6 +58,8 @@ class Http:
             # The batch size bounds the connections. None is kept: a server that closes an idle one just
             # as we reuse it would cost a retry, and a retried request's cached count cannot be judged.
             limits=httpx.Limits(max_connections=None, max_keepalive_connections=0),
+            # A proxy cannot reach this machine's loopback, and would be sent the key.
+            trust_env=not _is_plain_loopback(httpx.URL(self.url)),
         )
 
     def close(self) -> None:
@@ -84,8 +96,6 @@ class Http:
             attempt += 1
 
     def _attempt(self, method: str, path: str, body: object, *, parse: bool) -> Any:
-        import httpx
-
         where = f"{method} {self.url}{path}"
         try:
             status, content = self._exchange(method, path, body)
@@ -123,8 +133,6 @@ class Http:
 
 
 def base_url(url: str) -> str:
-    import httpx
-
     # A URL with these parts may hold a secret, so it is not repeated.
     if any(mark in url for mark in "@?#"):
         raise ValueError(f"URL: expected no user, password or query; an API key goes in {API_KEY_VARIABLE}")

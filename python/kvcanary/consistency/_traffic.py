@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from ._batching import batches, concurrently
+from ._errors import ServerError
 from ._options import Options
 from ._rules import Reuse, Rule
 from ._scenarios import COLD, PREFILL_HIT, Sample, Scenario, visits_of
@@ -112,7 +113,11 @@ class ScenarioRun:
         def send(conversation: _Conversation) -> Generation:
             cold = is_cold or not (conversation.turns or conversation.seen)
             ids = conversation.next_input
-            return self._server._generate(ids, options.max_new_tokens, options.temperature, cold=cold)
+            try:
+                return self._server._generate(ids, options.max_new_tokens, options.temperature, cold=cold)
+            except ServerError as error:
+                where = f"{self.scenario.name}, sample {conversation.index}, {len(ids)} input tokens"
+                raise ServerError(f"{error} ({where})", error.status) from None
 
         generations = dict(zip(batch, concurrently(send, batch), strict=True))
         # The batch's own requests count as known: any of them may have reached the cache first.

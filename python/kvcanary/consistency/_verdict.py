@@ -75,6 +75,7 @@ def judge(
         findings.append(_inconclusive("stopped", f"the check did not finish: {stopped}"))
     else:
         findings += _coverage_findings(server, warm, usable_floor is not None or limits.exact)
+        findings += _constant_findings(turns)
         notes = [*notes, *(_coverage_notes(scenarios, warm) if any_hit else ())]
     if {finding.test for finding in findings} == {"cached-count"}:
         notes = [
@@ -116,7 +117,9 @@ def _logprob_findings(turns: Sequence[Turn], floor: Gaps | None, limits: Limits)
     gaps = Gaps.of(turns)
     allowed = bound(gaps.tokens, floor, limits)
     compared = [turn for turn in turns if turn.gaps]
-    if gaps.kl > allowed.kl and math.isfinite(gaps.worst) and not limits.exact:
+    # The ceiling bounds a mean, which a handful of tokens does not give.
+    has_basis = floor is not None or gaps.tokens >= _MIN_FLOOR_TOKENS or allowed.kl == limits.max_kl
+    if has_basis and gaps.kl > allowed.kl and math.isfinite(gaps.worst) and not limits.exact:
         if allowed.kl == limits.max_kl:
             test, basis = "max-kl", "the fixed threshold"
         elif floor is None:
@@ -171,16 +174,22 @@ def _coverage_findings(server: Server, warm: Sequence[Turn], has_floor: bool) ->
         yield _inconclusive("no-floor", f"{message}: ask for more samples or tokens")
 
 
+def _constant_findings(turns: Sequence[Turn]) -> Iterator[Finding]:
+    values = [turn.logprobs[token] for turn in turns for token in turn.gaps]
+    if len(values) >= _MIN_FLOOR_TOKENS and len(set(values)) == 1:
+        yield _inconclusive("missing", f"every logprob was {values[0]:g}, so comparing them shows nothing")
+
+
 def _coverage_notes(scenarios: Sequence[Scenario], warm: Sequence[Turn]) -> Iterator[str]:
     for scenario in scenarios:
         own = [turn for turn in warm if turn.scenario == scenario.name]
         reached_output = (
-            (turn.cached_tokens or 0) > len(scenario.samples[turn.sample].input_ids) for turn in own
+            (turn.cached_tokens or 0) > len(scenario.samples[turn.sample].input_ids) + 1 for turn in own
         )
         if own and not any(turn.hit for turn in own):
             yield f"{scenario.name} had no cache hit"
         elif scenario.kind == DECODE_HIT and not any(reached_output):
-            yield f"{scenario.name} reused no generated token: ask for more new tokens than a page holds"
+            yield f"{scenario.name} reused no generated token, or only one: ask for more new tokens than a page holds"
 
 
 def _worst_token(turn: Turn) -> int:

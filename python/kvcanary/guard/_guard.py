@@ -3,12 +3,13 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from kvcanary import _native
+from kvcanary._arguments import expect_integer, integers
 from kvcanary.guard._affected import find_affected
 from kvcanary.guard._alerts import CoverageWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._decode import decode
 from kvcanary.guard._export import ExportFormat
-from kvcanary.guard._indices import Indices, as_tensor, integer, integers
+from kvcanary.guard._indices import Indices, as_tensor
 from kvcanary.guard._memory import allocate
 from kvcanary.guard._results import Affected, Stats, Violation
 from kvcanary.guard._self_test import self_test
@@ -17,8 +18,8 @@ from kvcanary.ops import VerifyPlan
 
 def _positive_or_none(name: str, value: int | None) -> int:
     """The native module spells None as 0."""
-    if value is not None and integer(name, value) <= 0:
-        raise ValueError(f"{name}: expected a positive count or None, got {value}")
+    if value is not None:
+        expect_integer(value, name, 1)
     return 0 if value is None else value
 
 
@@ -64,7 +65,7 @@ class Guard:
     ) -> None:
         _check_names(sources)
         self._handle = make_handler(on_violation)
-        self._reserved_pages = frozenset(integers("reserved_pages", reserved_pages))
+        self._reserved_pages = frozenset(integers(reserved_pages, "reserved_pages").tolist())
         self._window, self._ring_size = window, ring_size or window
         first = next(iter(sources.values()))
         self._native = _native.Guard(
@@ -200,8 +201,8 @@ class Guard:
 
     def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
         room = len(pages) * self._page_size
-        if num_tokens is not None and not 0 <= integer("num_tokens", num_tokens) <= room:
-            raise ValueError(f"num_tokens: expected 0 to {room}, the room in these pages, got {num_tokens}")
+        if num_tokens is not None:
+            expect_integer(num_tokens, "num_tokens", 0, room)
         return room if num_tokens is None else num_tokens
 
     def _gather(self, indices: torch.Tensor, count: int, *, are_pages: bool) -> torch.Tensor:

@@ -1,6 +1,7 @@
 """The LM head's product."""
 
 from collections.abc import Callable
+from contextlib import nullcontext
 
 import torch
 from torch import Tensor, nn
@@ -24,9 +25,9 @@ class Head:
             head = head.weight
         if isinstance(head, Tensor):
             expect_shape(head, "head", "vocab", hidden_size)
-            if not head.is_floating_point():
+            if not head.is_floating_point() or (head.dtype == torch.float64 and not fp32_product):
                 raise TypeError(
-                    f"head: expected a floating-point weight or a callable, got dtype {head.dtype}"
+                    f"head: expected a floating-point weight of at most 32 bits or a callable, got dtype {head.dtype}"
                 )
         elif not callable(head):
             raise TypeError(f"head: expected a weight or a callable, got {type(head).__name__}")
@@ -35,6 +36,11 @@ class Head:
 
     def __call__(self, rows: Tensor) -> Tensor:
         """[len(rows), this rank's share of the vocabulary]."""
+        # A caller's autocast would undo the fp32 product.
+        with torch.autocast(rows.device.type, enabled=False) if self._fp32 else nullcontext():
+            return self._logits(rows)
+
+    def _logits(self, rows: Tensor) -> Tensor:
         head = self._head
         if not isinstance(head, Tensor):
             logits = head(rows.float() if self._fp32 else rows)

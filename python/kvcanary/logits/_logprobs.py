@@ -7,7 +7,7 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from kvcanary._arguments import expect_integer, integers
+from kvcanary._arguments import expect_integer, expect_number, integers
 from kvcanary.logits._ops import token_logprobs
 
 # Finding a nucleus takes about 50 bytes a logit, so it goes in smaller steps than the chunk.
@@ -51,6 +51,8 @@ class Scorer:
             raise TypeError(f"{name}: expected a LogprobRequest, got {type(request).__name__}")
         expect_integer(request.start, f"{name}.start", 0, len(rows))
         expect_integer(request.top_k, f"{name}.top_k", 0, vocab)
+        expect_number(request.temperature, f"{name}.temperature")
+        expect_number(request.top_p, f"{name}.top_p")
         fp32 = torch.finfo(torch.float32)
         if not fp32.tiny <= request.temperature <= fp32.max:
             raise ValueError(

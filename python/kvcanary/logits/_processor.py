@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 from torch import Tensor, nn
 
-from kvcanary._arguments import expect_integer, expect_shape
+from kvcanary._arguments import expect_integer, expect_number, expect_shape
 from kvcanary.logits._head import Head, HeadLike
 from kvcanary.logits._logprobs import Logprobs, Scorer
 from kvcanary.logits._modes import Decode, FullLogits, ItemScoring, Mode, Selection, select
@@ -52,6 +52,8 @@ class LogitsProcessor(nn.Module):
         expect_integer(vocab_size, "vocab_size", 1)
         if chunk_rows is not None:
             expect_integer(chunk_rows, "chunk_rows", 1)
+        if cap is not None:
+            expect_number(cap, "cap")
         if data_parallel and group is None:
             raise ValueError("group: expected a process group, since data_parallel is set, got None")
         self.vocab_size = int(vocab_size)
