@@ -18,6 +18,7 @@ from sglang.srt.mem_cache.cache_init_params import CacheInitParams
 from sglang.srt.mem_cache.kv.plan import TREE_TOKEN, TreeSlot
 from sglang.srt.mem_cache.radix_cache import RadixCache, RadixKey
 from sglang.srt.mem_cache.unified_radix_cache import UnifiedRadixCache
+from sglang.srt.utils import phase_checker
 
 import canary_calls as calls
 from engines.sglang_in_process import load_plugin
@@ -140,3 +141,14 @@ def test_sglangs_python_nodes_give_their_tokens():
     assert [token for _, token, _, _ in entries] == [token_at[slot] for slot, *_ in entries]
     unlocked = build_verify_plan_radix_sweep(radix_cache=tree, unlocked_only=True)
     assert unlocked.verify_num_valid.item() == tree.evictable_size() < len(entries)
+
+
+def test_the_phase_checker_still_refuses_calls_out_of_order(monkeypatch):
+    load_plugin()
+    monkeypatch.setattr(phase_checker, "_phase_check_kernel", None)
+    checker = phase_checker.SimplePhaseChecker(initial_phase=0, device=torch.device("cpu"))
+    checker.update(expect_phase=5, next_phase=1)
+    checker.enable_assert()
+    checker.update(expect_phase=0, next_phase=1)
+    with pytest.raises(RuntimeError, match="late expected phase 0"):
+        checker.update(expect_phase=0, next_phase=1, caller_name="late")

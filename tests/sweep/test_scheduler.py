@@ -156,3 +156,16 @@ def test_only_the_token_check_catches_nodes_that_hold_each_others_slots(idle_pre
     assert sorted((v.slot, v.reasons) for v in guard.drain()) == [
         (s, kvcanary.Reason.TOKEN) for s in (2, 3, 6, 7)
     ]
+
+
+def test_a_growing_leaf_does_not_stall_a_sliced_sweep():
+    leaf, seen = Node(range(1, 201)), set()
+    tree = cache("cpu", leaf, Node([9000]))
+    scheduler = SweepScheduler(
+        tree, lambda plan: seen.update(plan.verify_slot_indices.tolist()), interval=1, slots_per_step=64
+    )
+    for step in range(8):
+        scheduler.step()
+        leaf.value = torch.arange(1, 202 + step)
+    assert scheduler.sweeps >= 1
+    assert seen >= {*range(1, 201), 9000}

@@ -6,6 +6,7 @@ from enum import IntEnum
 import torch
 
 from kvcanary import _native
+from kvcanary._arguments import expect_tensor
 from kvcanary.ops import CanaryLaunchTag, RealKvSource
 from kvcanary.ops._types import _check_capacity
 
@@ -32,6 +33,8 @@ class CanaryBufferGroup:
     def __post_init__(self) -> None:
         if self.kind not in tuple(PoolKind):
             raise ValueError(f"kind: expected PoolKind.FULL or PoolKind.SWA, got {self.kind!r}")
+        expect_tensor(self.k_head, "k_head")
+        expect_tensor(self.k_tail, "k_tail")
         if (self.v_head is None) != (self.v_tail is None):
             raise ValueError("v_head and v_tail: expected both or neither, got one")
         if self.real_kv_sources_v and not self.has_v_half:

@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from kvcanary import _native
+from kvcanary._arguments import expect_integer
 from kvcanary.ops import VerifyPlan
 from kvcanary.sweep._forest import Forest
 from kvcanary.sweep._nodes import MalformedNode, Node
@@ -24,8 +25,7 @@ class Planner:
         check_tokens: bool,
         device: torch.device | str | None,
     ) -> None:
-        if window < 0:
-            raise ValueError(f"swa_window_size: expected 0 or more, got {window}")
+        expect_integer(window, "swa_window_size", 0)
         if window > 0 and window_map is None:
             raise ValueError(
                 "full_to_swa_index_mapping: expected a tensor, as swa_window_size is set, got None"

@@ -99,7 +99,9 @@ class Cursor:
         piece.seen.add(id(visit.node))
         visit.value = _nodes.slots_of(visit.node)
         length = 0 if visit.value is None else visit.value.numel()
-        if length != visit.length:
+        if visit.waiting is None and 0 <= visit.length < length:
+            visit.length = length  # it grew in place, and starting again would never reach its end
+        elif length != visit.length:
             # New, or split since the last slice, which moves slots and children: start it again.
             visit.length, visit.done, visit.waiting = length, 0, None
         visit.parent = self._path[-1].index if self._path else -1

@@ -242,3 +242,11 @@ def test_the_engines_own_fault_with_a_cached_prompt_and_async_batching(any_devic
     assert wrong
     assert wrong <= set().union(*(violation.affected for violation in run.guard.violations))
     assert Reason.COLLISION in run.guard.violations[0].reasons
+
+
+@both_modes
+def test_a_cancelled_request_is_audited(any_device, overlap):
+    run = Run(tiny_model("llama", any_device), TWO, new_tokens=20, streaming=True, use_async_batching=overlap)
+    run.actions[3] = lambda: run.flip("bob", 2, 1)
+    run.actions[9] = lambda: run.manager.cancel_request("bob")
+    assert places(run.guarded(scrub_period=None)) == {flipped("bob", 2, 1)}

@@ -10,7 +10,7 @@ from sglang.srt.kv_canary.runner import kernel_launcher
 
 import kvcanary
 from kvcanary import _native, ops
-from kvcanary.integrations.sglang import _launchers, _pools, _proof, _softcap
+from kvcanary.integrations.sglang import _launchers, _phase, _pools, _proof, _softcap
 from kvcanary.integrations.sglang._hooks import Hook, after_hooks_are_applied, expect_applied
 from kvcanary.integrations.sglang._settings import Settings
 from kvcanary.integrations.sglang._stop import failure_message, sglang_version, stop_on_failure
@@ -29,6 +29,7 @@ _REPLACEMENTS: dict[str, Any] = {
     f"{_KERNELS}.activation.softcap.softcap_to_float32_logits": _softcap.softcap_to_float32_logits,
     f"{_KERNELS}.activation.softcap.cast_to_float32_logits": _softcap.cast_to_float32_logits,
     f"{_KERNELS}.activation.softcap.gathered_softcap_logits": _softcap.gathered_softcap_logits,
+    "sglang.srt.utils.phase_checker.SimplePhaseChecker.update": _phase.update,
 }
 _V_GATE = "sglang.srt.kv_canary.runner.kernel_launcher.passes_v_half_gate"
 _ATTACH = "sglang.srt.kv_canary.pool_patcher.api.attach_canary_buffers"
@@ -48,6 +49,7 @@ def install(settings: Settings) -> None:
             expect_applied([*replaced, attach])
             _proof.prove_launchers()
             _proof.prove_softcap()
+            _phase.prove()
             for hook in replaced:
                 hook.expect_reached()
 

@@ -30,8 +30,8 @@ class EngineGuard:
     """What `attach` returns. As a context manager it detaches at the end. Its results suit any thread."""
 
     def __init__(self, engine: Any, *, on_violation: OnViolation, scrub_period: int | None) -> None:
-        if scrub_period is not None and (not isinstance(scrub_period, int) or scrub_period <= 0):
-            raise ValueError(f"scrub_period: expected a positive count or None, got {scrub_period!r}")
+        if scrub_period is not None and (not isinstance(scrub_period, int) or not 0 < scrub_period < 2**31):
+            raise ValueError(f"scrub_period: expected 1 to 2^31 - 1, or None, got {scrub_period!r}")
         self._layout = find_layout()
         self._findings = Findings(on_violation)
         self._scrub_period = scrub_period
@@ -115,7 +115,8 @@ class EngineGuard:
             raise RuntimeError("engine: this manager is running; attach before `start`")
         if manager.batch_processor and self._layout.has_cached_prefixes(manager.batch_processor.cache):
             raise RuntimeError(
-                "engine: this manager keeps prefixes that were cached unguarded; attach to a new one, after "
+                "engine: this manager keeps prefixes that were cached unguarded, or under a guard since detached; "
+                "attach to a new one, after "
                 "`model.destroy_cached_continuous_batching_manager()` if it is persistent"
             )
         _check_device(manager.model)

@@ -68,6 +68,9 @@ class Requests:
         self._known[request.number] = request
         return request
 
+    def find(self, request_id: str) -> Request | None:
+        return self._live.get(request_id)
+
     def remove(self, request_id: str, step: int) -> None:
         if (request := self._live.pop(request_id, None)) is not None:
             request.last_step = step

@@ -116,13 +116,18 @@ class Session:
         return [group.table(request_id)[:] for group in self._cache.groups]
 
     def _free(self, original: Original, request_id: str, *args: Any, **kwargs: Any) -> None:
-        """A request leaves the cache. The tokens that it made stay, unless it was cancelled."""
+        """A request leaves the cache. The tokens that it made stay, or have been streamed."""
         state = self._processor.scheduler.active_requests.get(request_id)
-        if state is not None and any(tables := self._tables(request_id)):
-            request = self._requests.get(state, state.position_offset)
+        # The scheduler has already forgotten one that was cancelled.
+        request = (
+            self._requests.find(request_id)
+            if state is None
+            else self._requests.get(state, state.position_offset)
+        )
+        if request is not None and any(tables := self._tables(request_id)):
             self._audit([request], [request.written])
             self._audits["exits_audited"] += 1
-            if self._preempted is not None:
+            if state is not None and self._preempted is not None:
                 self._preempted.append(_Exit(state, tables, request.written))
         self._offloaded.pop(request_id, None)
         self._requests.remove(request_id, self._cache.steps)
