@@ -6,8 +6,11 @@ import sys
 import atheris
 import torch
 
-with atheris.instrument_imports(include=["kvcanary"]):
-    import kvcanary
+import kvcanary
+from kvcanary.guard._export import ExportFormat
+
+for reader in (ExportFormat.unpack, ExportFormat._validate, kvcanary.Guard.restore_pages):
+    atheris.instrument_func(reader)
 
 guard = kvcanary.Guard({"k": torch.zeros(4, 2, 8)}, reserved_pages=[0], on_violation=lambda violation: None)
 GENUINE = guard.export_pages([1, 2], 3).numpy().tobytes()
