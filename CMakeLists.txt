@@ -1,4 +1,4 @@
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.25.2) # the first that knows CUDA C++20
 file(STRINGS VERSION version)
 project(kvcanary VERSION ${version} LANGUAGES CXX)
 
