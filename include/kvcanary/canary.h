@@ -37,8 +37,8 @@ struct CanaryContext {
   const Source* sources = nullptr;                        // host memory, read before the call returns
   int32_t num_sources = 0;
   HashMode hash_mode = HashMode::kNone;
-  void* scratch =
-      nullptr;  // canary_scratch_bytes(num_sources) bytes, 8-byte aligned, in use until the work ends
+  // canary_scratch_bytes(num_sources) bytes, 8-byte aligned, in use until the work ends.
+  void* scratch = nullptr;
 };
 
 // Zero for a few sources.

@@ -136,12 +136,7 @@ void write(py::handle context_object, py::handle plan, py::handle input_ids, py:
   };
   params.expected_tokens = expected(expected_tokens, "expected_input_tokens");
   params.expected_positions = expected(expected_positions, "expected_input_positions");
-  if (!window_map.is_none()) {
-    const Tensor table = call.tensor(window_map, "swa_index_lut");
-    params.window_map = table.vector<int64_t>();
-    params.window_map_size = table.size(0);
-    if (table.size(0) == 0) table.refuse("at least one entry", "none");
-  }
+  if (!window_map.is_none()) read_window_map(call.tensor(window_map, "swa_index_lut"), params);
   call.run([&](const Device& device) { return canary_write(context.value, params, device); });
 }
 

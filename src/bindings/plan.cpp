@@ -11,14 +11,6 @@ RequestTable<Element> request_table(const Tensor& tensor) {
   return {tensor.data<Element>(), tensor.size(0), tensor.size(1), tensor.stride(0)};
 }
 
-template <class Params>
-void read_window_map(Call& call, py::handle object, Params& params) {
-  const Tensor table = call.tensor(object, "full_to_swa_index_mapping");
-  params.window_map = table.vector<int64_t>();
-  params.window_map_size = table.size(0);
-  if (table.size(0) == 0) table.refuse("at least one entry", "none");
-}
-
 void read_outputs(Call& call, py::handle verify_plan, py::handle write_plan, PlanParams& params) {
   // The same tensors that verify will read.
   const VerifyParams verify = read_verify_plan(call, verify_plan, true);
@@ -65,7 +57,7 @@ void plan(py::handle verify_plan, py::handle write_plan, py::handle req_pool_ind
   if (params.window < 0)
     throw py::value_error("swa_window_size: expected 0 or more, got " + std::to_string(params.window));
   if (!window_map.is_none()) {
-    read_window_map(call, window_map, params);
+    read_window_map(call.tensor(window_map, "full_to_swa_index_mapping"), params);
   } else if (params.window > 0) {
     throw py::value_error(
         "full_to_swa_index_mapping: expected a tensor, as swa_window_size is set, got None");
@@ -107,7 +99,7 @@ void map_slots(py::handle slots_object, py::handle window_map) {
   const Tensor slots = call.tensor(slots_object, "slots");
   params.slots = slots.vector<int64_t>();
   params.count = slots.size(0);
-  read_window_map(call, window_map, params);
+  read_window_map(call.tensor(window_map, "full_to_swa_index_mapping"), params);
   call.run([&](const Device& device) { return canary_map_slots(params, device); });
 }
 

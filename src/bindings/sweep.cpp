@@ -47,7 +47,7 @@ class TreeRuns {
 
   // Plain: int64, contiguous, not empty, and on the device.
   bool read_plain(py::handle value, Slots& slots) const {
-    if (!py::isinstance(value, tensor_type_)) return false;
+    if (!is_tensor(value)) return false;
     try {
       const Tensor tensor(py::reinterpret_borrow<py::object>(value), "value");
       if (!tensor.is(kInt64) || tensor.ndim() != 1 || tensor.size(0) == 0) return false;
@@ -60,12 +60,26 @@ class TreeRuns {
     }
   }
 
-  const py::object tensor_type_ = py::module_::import("torch").attr("Tensor");
   DLDevice place_;
   py::handle make_plain_;
   std::vector<ChainEnd> ends_;
   std::vector<py::object> alive_;
 };
+
+// In a large tree every tensor is a chain of cache misses, so start those of the nodes to come. torch keeps
+// the address of a tensor's fields in the first word of its Python object; a prefetch of any other value is
+// harmless.
+void prefetch_ahead(const py::list& values, int64_t node) {
+  constexpr int kDistance = 8, kLine = 64, kFieldLines = 4;
+  if (node + 2 * kDistance >= PyList_GET_SIZE(values.ptr())) return;
+  __builtin_prefetch(PyList_GET_ITEM(values.ptr(), node + 2 * kDistance) + 1);
+  __builtin_prefetch(PyList_GET_ITEM(values.ptr(), node + 2 * kDistance));
+  PyObject* const value = PyList_GET_ITEM(values.ptr(), node + kDistance);
+  if (!is_tensor(value)) return;
+  const uintptr_t fields = *reinterpret_cast<const uintptr_t*>(value + 1);
+  for (int line = 0; line < kFieldLines; ++line)
+    __builtin_prefetch(reinterpret_cast<void*>(fields + line * kLine));
+}
 
 // Returns [3, entries]: slots, positions and predecessors, on the device of `like`. `upload` puts a bytearray
 // there.
@@ -77,8 +91,10 @@ py::object expand_tree(const py::list& values, py::handle parents_object, const 
   const auto hidden = std::string_view(hidden_object);
   Call call;
   TreeRuns tree(call.tensor(like, "like").device(), make_plain);
-  for (int64_t node = 0; node < count; ++node)
+  for (int64_t node = 0; node < count; ++node) {
+    prefetch_ahead(values, node);
     tree.add(values[node], parents[node], node < int64_t(hidden.size()) && hidden[node]);
+  }
 
   const py::object columns = like.attr(KVC_NAME("new_empty"))(py::make_tuple(3, tree.entries));
   if (tree.entries == 0) return columns;

@@ -53,8 +53,10 @@ std::string device_text(DLDevice device) {
 
 void connect_to_torch() { torch = load_torch(); }
 
+bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), torch.tensor_type); }
+
 Tensor::Tensor(py::object object, const char* name) : object_(std::move(object)), name_(name) {
-  if (!PyObject_TypeCheck(object_.ptr(), torch.tensor_type)) {
+  if (!is_tensor(object_)) {
     throw py::type_error(std::string(name) + ": expected a torch.Tensor, got " + type_name(object_));
   }
   if (torch.exchange->dltensor_from_py_object_no_sync(object_.ptr(), &view_) != 0) {

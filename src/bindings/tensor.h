@@ -30,6 +30,8 @@ constexpr int64_t kAnySize = -1;
 // Runs once, when the module is imported.
 void connect_to_torch();
 
+bool is_tensor(py::handle object);
+
 // A tensor argument. It keeps its object alive. A failed expectation raises TypeError for the dtype and
 // ValueError for the rest.
 class Tensor {
@@ -43,7 +45,6 @@ class Tensor {
   int64_t element_bytes() const { return (view_.dtype.bits * view_.dtype.lanes + 7) / 8; }
   DLDataType dtype() const { return view_.dtype; }
   DLDevice device() const { return view_.device; }
-  const char* name() const { return name_; }
   bool is(DLDataType dtype) const;
 
   template <class T = void>

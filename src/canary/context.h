@@ -41,8 +41,8 @@ struct Context {
 
   // Takes `count` consecutive indices of the ring. The counter saturates.
   KVC_HD int64_t reserve_rows(int count) const {
-    constexpr int32_t kSafeToAdd =
-        INT32_MAX - (1 << 24);  // further from the top than all threads can add at once
+    // Further from the top than all threads can add at once.
+    constexpr int32_t kSafeToAdd = INT32_MAX - (1 << 24);
     int32_t seen = atomic_load(ring_index);
     if (seen < kSafeToAdd) return atomic_add(ring_index, count);
     while (seen != INT32_MAX) {

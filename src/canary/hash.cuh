@@ -10,8 +10,8 @@ namespace kvcanary {
 constexpr int kHashThreads = 128;
 constexpr int kHashWarps = kHashThreads / kWarp;
 constexpr int kHashSharedBytes = kHashThreads * sizeof(StagedRow);
-constexpr int kHashBlocksPerMultiprocessor =
-    (228 << 10) / (kHashSharedBytes + (4 << 10));  // as many as fit on Hopper
+// As many as fit on Hopper.
+constexpr int kHashBlocksPerMultiprocessor = (228 << 10) / (kHashSharedBytes + (4 << 10));
 
 // The slots whose rows fill a block once.
 KVC_HD int slots_per_tile(int num_sources) {

@@ -22,28 +22,23 @@ void validate(const PlanParams& plan) {
   const auto table = [](const char* name, const RequestTable<const int32_t>& given) {
     return Region(name, given.data, 4, given.columns, given.rows, given.row_stride);
   };
-  const Region inputs[] = {
-      {"request_rows", plan.request_rows, 8, plan.batch_size},
-      {"prefix_lens", plan.prefix_lens, 8, plan.batch_size},
-      {"extend_lens", plan.extend_lens, 8, plan.batch_size},
-      {"token_table_lens", plan.token_table_lens, 8, plan.token_table_lens ? plan.batch_size : 0},
-      {"window_map", plan.window_map, 8, plan.window_map_size},
-      table("slot_table", plan.slot_table),
-      table("token_table", plan.token_table)};
-  const Region outputs[] = {{"slots", plan.slots, 8, plan.verify_capacity},
-                            {"expected_tokens", plan.expected_tokens, 8, plan.verify_capacity},
-                            {"expected_positions", plan.expected_positions, 8, plan.verify_capacity},
-                            {"previous_slots", plan.previous_slots, 8, plan.verify_capacity},
-                            {"num_valid", plan.num_valid, 4, 1},
-                            {"enable", plan.enable, 4, 1},
-                            {"offsets", plan.offsets, 8, plan.request_capacity + 1},
-                            {"seed_slots", plan.seed_slots, 8, plan.request_capacity},
-                            {"num_requests", plan.num_requests, 4, 1}};
   // The lengths are read again after the total is known, so a write to them could overrun the plan.
-  for (const Region& output : outputs) {
-    for (const Region& input : inputs) output.expect_apart_from(input);
-    for (const Region* other = outputs; other != &output; ++other) output.expect_apart_from(*other);
-  }
+  expect_apart({{"request_rows", plan.request_rows, 8, plan.batch_size},
+                {"prefix_lens", plan.prefix_lens, 8, plan.batch_size},
+                {"extend_lens", plan.extend_lens, 8, plan.batch_size},
+                {"token_table_lens", plan.token_table_lens, 8, plan.token_table_lens ? plan.batch_size : 0},
+                {"window_map", plan.window_map, 8, plan.window_map_size},
+                table("slot_table", plan.slot_table),
+                table("token_table", plan.token_table)},
+               {{"slots", plan.slots, 8, plan.verify_capacity},
+                {"expected_tokens", plan.expected_tokens, 8, plan.verify_capacity},
+                {"expected_positions", plan.expected_positions, 8, plan.verify_capacity},
+                {"previous_slots", plan.previous_slots, 8, plan.verify_capacity},
+                {"num_valid", plan.num_valid, 4, 1},
+                {"enable", plan.enable, 4, 1},
+                {"offsets", plan.offsets, 8, plan.request_capacity + 1},
+                {"seed_slots", plan.seed_slots, 8, plan.request_capacity},
+                {"num_requests", plan.num_requests, 4, 1}});
 }
 
 // By value, so that the compiler knows that no store changes `plan`.

@@ -11,13 +11,10 @@ constexpr int64_t kGrain = 1 << 16;
 void validate(const SweepParams& params) {
   KVC_REQUIRE(params.num_runs > 0 || params.num_entries == 0, "runs: expected at least one, got none");
   constexpr int64_t kRunWords = sizeof(SweepRun) / 8;
-  const Region runs("runs", params.runs, 8, kRunWords, params.num_runs, kRunWords);
-  const Region slots("slots", params.slots, 8, params.num_entries);
-  const Region positions("expected_positions", params.expected_positions, 8, params.num_entries);
-  const Region previous("previous_slots", params.previous_slots, 8, params.num_entries);
-  for (const Region& other : {runs, slots, previous}) positions.expect_apart_from(other);
-  for (const Region& other : {runs, slots}) previous.expect_apart_from(other);
-  slots.expect_apart_from(runs);
+  expect_apart({{"runs", params.runs, 8, kRunWords, params.num_runs, kRunWords}},
+               {{"slots", params.slots, 8, params.num_entries},
+                {"expected_positions", params.expected_positions, 8, params.num_entries},
+                {"previous_slots", params.previous_slots, 8, params.num_entries}});
 }
 
 void expand_runs(Cpu cpu, const SweepParams& shared) {

@@ -3,6 +3,7 @@
 
 #include <cinttypes>
 #include <cstdint>
+#include <initializer_list>
 
 #include "common/error.h"
 
@@ -48,5 +49,13 @@ class Region {
   uintptr_t begin_;
   uint64_t bytes_ = 0, row_bytes_ = 0, pitch_ = 0;
 };
+
+// Each output must be apart from every input and from the other outputs.
+inline void expect_apart(std::initializer_list<Region> inputs, std::initializer_list<Region> outputs) {
+  for (const Region& output : outputs) {
+    for (const Region& input : inputs) output.expect_apart_from(input);
+    for (const Region* other = outputs.begin(); other != &output; ++other) output.expect_apart_from(*other);
+  }
+}
 
 }  // namespace kvcanary

@@ -1,7 +1,5 @@
 #include "compress/plan.h"
 
-#include <iterator>
-
 #include "common/region.h"
 
 namespace kvcanary {
@@ -19,17 +17,11 @@ void check(const PlanPrefillParams& params) {
   KVC_REQUIRE(in_range(params.capacity, int64_t{1} << 56),
               "capacity: expected a number of rows, got %" PRId64, params.capacity);
   const int64_t plan_bytes = params.capacity * sizeof(PlanRow);
-  constexpr int kInputs = 2;
-  const Region regions[] = {
-      {"extend_lens", params.extend_lens, sizeof(int64_t), params.batch_size},
-      {"seq_lens", params.seq_lens, sizeof(int64_t), params.batch_size},
-      {"compress_plan", params.compress_plan, 1, plan_bytes},
-      {"write_plan", params.write_plan, 1, plan_bytes},
-      {"status", params.status, sizeof(int32_t), params.status ? 1 : 0},
-  };
-  for (const Region* output = regions + kInputs; output != std::end(regions); ++output) {
-    for (const Region* other = regions; other != output; ++other) output->expect_apart_from(*other);
-  }
+  expect_apart({{"extend_lens", params.extend_lens, sizeof(int64_t), params.batch_size},
+                {"seq_lens", params.seq_lens, sizeof(int64_t), params.batch_size}},
+               {{"compress_plan", params.compress_plan, 1, plan_bytes},
+                {"write_plan", params.write_plan, 1, plan_bytes},
+                {"status", params.status, sizeof(int32_t), params.status ? 1 : 0}});
 }
 
 }  // namespace

@@ -1,10 +1,8 @@
 // The planner's rules, for both back ends.
 #pragma once
 
-#include <bit>
-
 #include "common/backend.h"
-#include "common/portable.h"
+#include "common/divisor.h"
 #include "kvcanary/compress.h"
 
 namespace kvcanary::compress {
@@ -42,33 +40,14 @@ struct Request {
   uint32_t prefix;  // seq - extend
 };
 
-// Exact division by a constant, as a multiplication and two shifts (Granlund and Montgomery's method).
-class Divider {
- public:
-  explicit Divider(uint32_t divisor) {
-    const int bits = std::bit_width(divisor - 1);
-    multiplier_ = uint32_t((((uint64_t{1} << bits) - divisor) << 32) / divisor + 1);
-    first_shift_ = std::min(bits, 1);
-    second_shift_ = bits - first_shift_;
-  }
-
-  KVC_HD uint32_t operator()(uint32_t value) const {
-    const uint32_t high = uint32_t(uint64_t{value} * multiplier_ >> 32);
-    return (high + ((value - high) >> first_shift_)) >> second_shift_;
-  }
-
- private:
-  uint32_t multiplier_, first_shift_, second_shift_;
-};
-
 class Rules {
  public:
   explicit Rules(const PlanPrefillParams& params)
-      : ratio(uint32_t(params.compress_ratio)), span_(ratio << params.overlap), whole_groups_(ratio) {}
+      : ratio(uint32_t(params.compress_ratio)), span_(ratio << params.overlap), groups_(ratio) {}
 
   KVC_HD Runs runs(uint32_t extend, uint32_t seq) const {
     const uint32_t prefix = seq - extend;
-    const uint32_t groups_before = whole_groups_(prefix), groups_after = whole_groups_(seq);
+    const uint32_t groups_before = groups_.quotient(prefix), groups_after = groups_.quotient(seq);
     const uint32_t lookback = span_ - ratio;
     const uint32_t kept_from = std::max(std::max(groups_after * ratio, lookback) - lookback, prefix);
     return {{ratio - 1 - (prefix - groups_before * ratio), groups_after - groups_before},
@@ -85,7 +64,7 @@ class Rules {
 
  private:
   uint32_t span_;
-  Divider whole_groups_;
+  Divisor groups_;
 };
 
 }  // namespace kvcanary::compress

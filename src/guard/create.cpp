@@ -36,7 +36,7 @@ struct Carver {
 struct Blueprint {
   std::vector<Layout> layouts;
   std::vector<int64_t> reserved_pages;
-  Guard guard = {};
+  Guard guard = Guard();
   int64_t state_bytes, log_bytes;
 
   Blueprint(const GuardConfig& given, void* state_memory, void* log_memory) {
@@ -69,7 +69,7 @@ struct Blueprint {
     require_between("the number of slots", layouts[0].num_slots, 1, kMaxSlots);
     require_between("page_size", layouts[0].page_size, 1, 1 << 24);
     guard.state.num_slots = layouts[0].num_slots;
-    guard.state.page_size = Divisor::of(uint32_t(layouts[0].page_size));
+    guard.state.page_size = Divisor(uint32_t(layouts[0].page_size));
   }
 
   void read_reserved_pages(const GuardConfig& config) {

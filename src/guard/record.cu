@@ -100,8 +100,8 @@ __device__ __forceinline__ void wait_until_open(const State& state, unsigned sta
     asm volatile("ld.acquire.gpu.u32 %0, [%1];" : "=r"(opened) : "l"(&state.control->opened) : "memory");
     if (opened >= stamping_blocks) return;
   }
-  __trap();  // seconds have passed, so unordered calls on this Guard have upset the count: fail rather than
-             // hang
+  // Seconds have passed, so unordered calls on this Guard have upset the count: fail rather than hang.
+  __trap();
 }
 
 // The last block to finish makes ready for the next call.

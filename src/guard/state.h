@@ -6,6 +6,7 @@
 #pragma once
 
 #include "canary/layout.h"
+#include "common/divisor.h"
 #include "guard/log.h"
 
 namespace kvcanary::guard {
@@ -42,19 +43,6 @@ struct HostHeader {
   uint64_t taken;
   Counters counters;
   LogCursor log;
-};
-
-// Division of numbers under 2^31 by a multiply.
-struct Divisor {
-  uint32_t value, multiplier, shift;
-
-  static Divisor of(uint32_t value) {
-    uint32_t shift = 31;
-    while ((uint64_t{1} << (shift - 31)) < value) ++shift;
-    return {value, uint32_t(ceil_div<uint64_t>(uint64_t{1} << shift, value)), shift};
-  }
-  KVC_HD uint32_t quotient(uint32_t n) const { return uint32_t(uint64_t{n} * multiplier >> shift); }
-  KVC_HD uint32_t remainder(uint32_t n) const { return n - quotient(n) * value; }
 };
 
 // A pass's place in its call.

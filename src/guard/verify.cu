@@ -169,7 +169,7 @@ void verify_with(Cuda cuda, const State& state, const Batch& batch) {
       unsigned(1 + ceil_div<int64_t>(round_up<int64_t>(batch.num_requests, kWarp) + batch.num_tokens * kWarp,
                                      kScreenThreads));
   launch<screen_kernel<hashing>>(cuda, {chore_blocks + unsigned(batch.num_requests * splits), kScreenThreads},
-                                 state, batch, chore_blocks, Divisor::of(uint32_t(splits)));
+                                 state, batch, chore_blocks, Divisor(uint32_t(splits)));
 
   const int64_t slots = batch.num_requests * longest;
   const Grid rules_only = {capped_blocks(cuda, ceil_div<int64_t>(slots, kHashThreads), 1), kHashThreads};

@@ -29,11 +29,7 @@ void check(const TokenLogprobsParams& params) {
   KVC_REQUIRE(params.scratch_bytes >= needed, "scratch_bytes: expected at least %" PRId64 ", got %" PRId64,
               needed, params.scratch_bytes);
   const Region scratch("scratch", params.scratch, sizeof(Partial), needed / int64_t{sizeof(Partial)});
-  output.expect_apart_from(scratch);
-  for (const Region* input : {&logits, &targets, &temperatures}) {
-    output.expect_apart_from(*input);
-    scratch.expect_apart_from(*input);
-  }
+  expect_apart({logits, targets, temperatures}, {scratch, output});
 }
 
 }  // namespace
