@@ -111,9 +111,14 @@ class GuardObject {
     run(start(), [&](const Device& device) { return guard_publish_stats(guard_.get(), device); });
   }
 
+  // The few counters that every poll looks at.
+  py::tuple progress() const {
+    const GuardStats stats = counters();
+    return py::make_tuple(stats.steps, stats.slots_recorded, stats.slots_checked, stats.violations_dropped);
+  }
+
   py::dict stats() const {
-    GuardStats stats;
-    check(guard_stats(guard_.get(), &stats));
+    const GuardStats stats = counters();
     const py::int_ slot_bytes(stats.bytes_per_slot);
     using namespace py::literals;
     return py::dict("steps"_a = stats.steps, "slots_recorded"_a = stats.slots_recorded,
@@ -127,6 +132,12 @@ class GuardObject {
 
  private:
   Call start() const { return Call(place_, "the Guard's cache"); }
+
+  GuardStats counters() const {
+    GuardStats stats;
+    check(guard_stats(guard_.get(), &stats));
+    return stats;
+  }
 
   // CPU calls run without the GIL, and two at once would share a queue.
   template <class Function>
@@ -170,6 +181,7 @@ void bind_guard(py::module_& module) {
       .def("scatter", &GuardObject::move_rows<guard_scatter>)
       .def("take", &GuardObject::take)
       .def("publish_stats", &GuardObject::publish_stats)
+      .def("progress", &GuardObject::progress)
       .def("stats", &GuardObject::stats);
   using namespace py::literals;
   module.attr("ROW_HEAD_WORDS") = kGuardRowHeadWords;

@@ -74,22 +74,21 @@ class CoverageWatch:
     """Warns when silence would be taken for a clean cache: nothing is checked, or findings are being dropped."""
 
     def __init__(self) -> None:
-        self._last = {"steps": 0, "slots_recorded": 0, "slots_checked": 0, "violations_dropped": 0}
+        self._last = (0, 0, 0, 0)
         self._idle_steps = 0
         self._next_drop_warning = 0.0
 
-    def update(self, counters: dict[str, int]) -> None:
-        last, self._last = self._last, counters
-        if counters["violations_dropped"] > last["violations_dropped"]:
-            self._warn_of_drops(counters["violations_dropped"])
-        if counters["slots_checked"] != last["slots_checked"]:
+    def update(self, steps: int, recorded: int, checked: int, dropped: int) -> None:
+        last_steps, last_recorded, last_checked, last_dropped = self._last
+        self._last = steps, recorded, checked, dropped
+        if dropped > last_dropped:
+            self._warn_of_drops(dropped)
+        if checked != last_checked:
             self._idle_steps = 0
             return
         before = self._idle_steps
         # An engine that records and never verifies takes steps too.
-        self._idle_steps += (
-            counters["steps"] - last["steps"] or counters["slots_recorded"] != last["slots_recorded"]
-        )
+        self._idle_steps += steps - last_steps or recorded != last_recorded
         if before < IDLE_STEPS <= self._idle_steps:
             logger.warning(
                 "nothing was checked in the last %d steps: is verify called, with the real prefix_lens?",

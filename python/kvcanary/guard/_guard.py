@@ -157,7 +157,7 @@ class Guard:
         violations = decode(entries, self._names, self._page_size) if entries else []
         for violation in violations:
             self._polled += violation.count
-        self._watch.update(self._native.stats())
+        self._watch.update(*self._native.progress())
         self._handle(violations)
         return violations
 
