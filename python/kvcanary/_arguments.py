@@ -6,6 +6,8 @@ from collections.abc import Iterable
 import torch
 from torch import Tensor
 
+INT32_MAX = 2**31 - 1
+
 
 def expect_tensor(value: object, name: str) -> None:
     if not isinstance(value, Tensor):

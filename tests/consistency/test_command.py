@@ -17,7 +17,7 @@ from consistency.loopback import serve
 from consistency.toy_engine import ToyEngine
 from kvcanary import consistency
 from kvcanary.cli import app
-from kvcanary.cli.check import check as command
+from kvcanary.cli._check import check as command
 from kvcanary.consistency._plot import draw
 
 SMALL = ["--groups=2", "--prompt-tokens=16", "--max-new-tokens=8"]
@@ -145,7 +145,7 @@ def test_plot(check, tmp_path):
 
 @pytest.mark.parametrize(("answer", "agreed"), [("Yes\n", True), ("\n", False), ("no\n", False)])
 def test_the_question_on_a_terminal(monkeypatch, answer, agreed):
-    from kvcanary.cli.check_run import ask_to_flush
+    from kvcanary.cli._check_run import ask_to_flush
 
     controller, terminal = pty.openpty()
     with open(controller, "wb", buffering=0) as keyboard, open(terminal) as stdin:

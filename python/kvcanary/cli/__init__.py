@@ -2,10 +2,10 @@
 
 import typer
 
-from kvcanary.cli.check import check
-from kvcanary.cli.demo import demo
-from kvcanary.cli.drill import drill
-from kvcanary.cli.info import info
+from kvcanary.cli._check import check
+from kvcanary.cli._demo import demo
+from kvcanary.cli._drill import drill
+from kvcanary.cli._info import info
 
 __all__ = ["main"]
 

@@ -15,6 +15,8 @@ _Self = TypeVar("_Self", bound="Server")
 
 Ids = tuple[int, ...]
 
+NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+
 
 @dataclass(frozen=True)
 class Generation:

@@ -6,9 +6,8 @@ from typing import Any
 from ._errors import ServerError
 from ._http import Reply
 from ._rules import RadixRule
-from ._server import Generation, Ids, Server, count, logprob, optional_count, token_ids
+from ._server import NEUTRAL_SAMPLING, Generation, Ids, Server, count, logprob, optional_count, token_ids
 
-_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
 _FLUSH_WAIT = 10.0
 
 
@@ -90,7 +89,7 @@ class SGLang(Server):
             raise
 
     def _post(self, ids: Ids, extra: dict[str, Any] | None = None, **sampling: float) -> Reply:
-        request = {"input_ids": ids, "sampling_params": {**_NEUTRAL_SAMPLING, **sampling}, **(extra or {})}
+        request = {"input_ids": ids, "sampling_params": {**NEUTRAL_SAMPLING, **sampling}, **(extra or {})}
         return self._http.post("/generate", request)
 
 

@@ -7,10 +7,9 @@ from typing import Any
 from ._errors import ServerError
 from ._http import Reply
 from ._rules import RadixRule
-from ._server import Generation, Ids, Server, logprob, optional_count, token_ids
+from ._server import NEUTRAL_SAMPLING, Generation, Ids, Server, logprob, optional_count, token_ids
 
 _COMPLETIONS = "/v1/completions"
-_NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
 _LONGEST_PROBE = 8192
 _USUAL_PAGE_SIZE = 16
 
@@ -93,4 +92,4 @@ class VLLM(Server):
 
     def _post(self, ids: Ids, **fields: float) -> Reply:
         request = {"model": self._model_id, "prompt": ids, "return_token_ids": True}
-        return self._http.post(_COMPLETIONS, {**request, **_NEUTRAL_SAMPLING, **fields})
+        return self._http.post(_COMPLETIONS, {**request, **NEUTRAL_SAMPLING, **fields})

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from kvcanary import _native
+from kvcanary._arguments import expect_integer, expect_shape
 from kvcanary.endpoint._state import ViolationLog
 from kvcanary.ops import CanaryLaunchTag, FailReason
 
@@ -85,12 +86,8 @@ def _decode_row(row: list[int]) -> RingViolation:
 def decode_violations(violation_log: ViolationLog, *, start: int = 0) -> RingReport:
     """The ring's rows from `start` on; pass the last report's `total` for the new ones. Waits for the stream."""
     ring = violation_log.violation_ring
-    if ring.ndim != 2 or ring.shape[1] != _native.VIOLATION_FIELDS:
-        raise ValueError(
-            f"violation_ring: expected shape [any, {_native.VIOLATION_FIELDS}], got {list(ring.shape)}"
-        )
-    if start < 0:
-        raise ValueError(f"start: expected 0 or more, got {start}")
+    expect_shape(ring, "violation_ring", "any", _native.VIOLATION_FIELDS)
+    expect_integer(start, "start", 0)
     total = int(violation_log.violation_write_index.item())
     if total < 0:
         raise ValueError(f"violation_write_index: expected a count, got {total}")

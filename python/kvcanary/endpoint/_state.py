@@ -6,9 +6,8 @@ from enum import IntEnum
 import torch
 
 from kvcanary import _native
-from kvcanary._arguments import expect_tensor
+from kvcanary._arguments import INT32_MAX, expect_integer, expect_tensor
 from kvcanary.ops import CanaryLaunchTag, RealKvSource
-from kvcanary.ops._types import _check_capacity
 
 
 class PoolKind(IntEnum):
@@ -54,7 +53,7 @@ class ViolationLog:
 
     @classmethod
     def allocate(cls, *, ring_capacity: int, device: torch.device | str) -> "ViolationLog":
-        _check_capacity("ring_capacity", ring_capacity)
+        expect_integer(ring_capacity, "ring_capacity", 1, INT32_MAX)
         return cls(
             violation_ring=torch.zeros(
                 ring_capacity, _native.VIOLATION_FIELDS, dtype=torch.int64, device=device

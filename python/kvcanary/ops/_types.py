@@ -6,6 +6,7 @@ from enum import IntEnum, IntFlag
 import torch
 
 from kvcanary import _native
+from kvcanary._arguments import INT32_MAX, expect_integer
 
 
 class RealKvHashMode(IntEnum):
@@ -62,11 +63,6 @@ class VerifyOrWriteContext:
     enable_chain_position_assert: torch.Tensor
 
 
-def _check_capacity(name: str, capacity: int) -> None:
-    if not 0 < capacity < 2**31:
-        raise ValueError(f"{name}: expected 1 to 2^31 - 1, got {capacity}")
-
-
 @dataclass(frozen=True, slots=True, kw_only=True, eq=False)
 class VerifyPlan:
     verify_slot_indices: torch.Tensor
@@ -79,7 +75,7 @@ class VerifyPlan:
     @classmethod
     def allocate(cls, *, verify_capacity: int, device: torch.device | str) -> "VerifyPlan":
         """An enabled plan with no valid entry."""
-        _check_capacity("verify_capacity", verify_capacity)
+        expect_integer(verify_capacity, "verify_capacity", 1, INT32_MAX)
 
         def column(value: int) -> torch.Tensor:
             return torch.full((verify_capacity,), value, dtype=torch.int64, device=device)
@@ -103,7 +99,7 @@ class WritePlan:
     @classmethod
     def allocate(cls, *, write_req_capacity: int, device: torch.device | str) -> "WritePlan":
         """A plan with no valid request."""
-        _check_capacity("write_req_capacity", write_req_capacity)
+        expect_integer(write_req_capacity, "write_req_capacity", 1, INT32_MAX)
         return cls(
             write_offsets=torch.zeros(write_req_capacity + 1, dtype=torch.int64, device=device),
             write_seed_slot_indices=torch.full((write_req_capacity,), -1, dtype=torch.int64, device=device),

@@ -2,16 +2,10 @@ from collections.abc import Callable
 
 import torch
 
+from kvcanary._arguments import expect_integer
 from kvcanary.ops import VerifyPlan
 from kvcanary.sweep._build import Planner
 from kvcanary.sweep._cursor import Cursor
-
-
-def _check_positive(name: str, value: int) -> None:
-    if not isinstance(value, int):
-        raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
-    if value <= 0:
-        raise ValueError(f"{name}: expected a positive count, got {value}")
 
 
 class SweepScheduler:
@@ -42,15 +36,15 @@ class SweepScheduler:
     ) -> None:
         if not callable(check):
             raise TypeError(f"check: expected a callable, such as guard.sweep, got {type(check).__name__}")
-        _check_positive("interval", interval)
+        expect_integer(interval, "interval", 1)
         if slots_per_step is not None:
-            _check_positive("slots_per_step", slots_per_step)
+            expect_integer(slots_per_step, "slots_per_step", 1)
         self._planner = Planner(
             radix_cache, swa_window_size, full_to_swa_index_mapping, unlocked_only, check_tokens, device
         )
         self._check = check
-        self._interval = self._steps_to_go = interval
-        self._slots_per_step = slots_per_step
+        self._interval = self._steps_to_go = int(interval)
+        self._slots_per_step = None if slots_per_step is None else int(slots_per_step)
         self._cursor = Cursor(unlocked_only=unlocked_only, check_tokens=check_tokens)
         self._next_slot: int | None = None
         self._under_way = False

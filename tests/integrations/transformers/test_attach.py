@@ -123,6 +123,16 @@ def test_a_wrapped_or_copied_model_is_guarded_as_itself(model):
     assert guard.stats().exits_audited == 2
 
 
+def test_a_copy_made_while_guarded_can_be_guarded_later(model):
+    with attach(model):
+        twin = copy.deepcopy(model)
+        with pytest.raises(RuntimeError, match="guarded already"):
+            attach(twin)
+    with attach(twin) as guard:
+        generate(twin)
+    assert guard.stats().exits_audited == 2
+
+
 def test_checking_nothing_is_not_silent(model, caplog):
     with attach(model):
         model.generate(torch.tensor(PROMPTS[:1], device=model.device), max_new_tokens=1)

@@ -4,11 +4,14 @@ import types
 import weakref
 from typing import Any
 
+from kvcanary._arguments import INT32_MAX, expect_integer
 from kvcanary.guard._alerts import OnViolation, logger
 from kvcanary.integrations.transformers._hooks import Hooks
 from kvcanary.integrations.transformers._layout import engine_class, find_layout, refusal
 from kvcanary.integrations.transformers._results import EngineStats, EngineViolation, Findings
 from kvcanary.integrations.transformers._session import Original, Session
+
+_DETACHED: weakref.WeakSet[Original] = weakref.WeakSet()
 
 
 def attach(
@@ -30,8 +33,8 @@ class EngineGuard:
     """What `attach` returns. As a context manager it detaches at the end. Its results suit any thread."""
 
     def __init__(self, engine: Any, *, on_violation: OnViolation, scrub_period: int | None) -> None:
-        if scrub_period is not None and (not isinstance(scrub_period, int) or not 0 < scrub_period < 2**31):
-            raise ValueError(f"scrub_period: expected 1 to 2^31 - 1, or None, got {scrub_period!r}")
+        if scrub_period is not None:
+            expect_integer(scrub_period, "scrub_period", 1, INT32_MAX)
         self._layout = find_layout()
         self._findings = Findings(on_violation)
         self._scrub_period = scrub_period
@@ -74,7 +77,7 @@ class EngineGuard:
             return
         self._attached = False
         if self._model is not None:
-            del self._model.init_continuous_batching
+            _DETACHED.add(vars(self._model).pop("init_continuous_batching").__func__)
         running = any(manager.is_running() for manager in self._managers)
         for manager in self._managers:
             # One that stops at this moment removes its hooks itself.
@@ -92,7 +95,8 @@ class EngineGuard:
         self.detach()
 
     def _attach_to_model(self, model: Any) -> None:
-        if "init_continuous_batching" in vars(model):
+        # A deep copy of a guarded model keeps its hook, which does nothing once that guard is detached.
+        if (hook := vars(model).get("init_continuous_batching")) and hook.__func__ not in _DETACHED:
             raise RuntimeError("engine: this model is guarded already")
         _check_device(model)
         if (kept := getattr(model, "_cached_continuous_batching_manager", None)) is not None:

@@ -14,7 +14,7 @@ from rich.text import Text
 from kvcanary._drill.faults import FAULTS
 from kvcanary._drill.healthy import SCENARIOS
 from kvcanary._drill.run import FaultResult, HealthyResult, run_fault, run_healthy
-from kvcanary.cli.devices import best_device, gpu_problem
+from kvcanary.cli._devices import best_device, gpu_problem
 
 
 def _device(name: str | None) -> torch.device:

@@ -13,7 +13,7 @@ from rich.console import Console
 from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvcanary._text import printable
-from kvcanary.cli.devices import best_device
+from kvcanary.cli._devices import best_device
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -37,7 +37,7 @@ def _import_transformers() -> Any:
 
 
 def _run(model: str, version: str) -> dict[str, Any]:
-    from kvcanary.cli import demo_faults, demo_models, demo_report
+    from kvcanary.cli import _demo_faults, _demo_models, _demo_report
     from kvcanary.integrations.transformers._layout import find_layout
 
     try:
@@ -47,7 +47,7 @@ def _run(model: str, version: str) -> dict[str, Any]:
     device, console = best_device(), Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=(1 + len(demo_faults.FAULTS)) * (demo_faults.NEW_TOKENS + 2))
+        task = progress.add_task("", total=(1 + len(_demo_faults.FAULTS)) * (_demo_faults.NEW_TOKENS + 2))
 
         def begin(stage: str) -> None:
             progress.update(task, description=stage)
@@ -56,21 +56,21 @@ def _run(model: str, version: str) -> dict[str, Any]:
 
         begin("Loading the model")
         try:
-            subject = demo_models.load(model, device)
+            subject = _demo_models.load(model, device)
         except Exception as error:  # the hub, the file system and the model's own code each have theirs
             _give_up(f"cannot load --model {model!r} (`--model tiny` needs no download): {error}")
         advance, faults = partial(progress.advance, task), []
         try:
             begin("Clean run")
-            clean = demo_faults.serve(subject, None, advance)
-            for name, fault in demo_faults.FAULTS.items():
+            clean = _demo_faults.serve(subject, None, advance)
+            for name, fault in _demo_faults.FAULTS.items():
                 begin(f"Fault: {name}")
                 faults.append(
-                    demo_report.fault_entry(name, demo_faults.serve(subject, fault, advance), clean)
+                    _demo_report.fault_entry(name, _demo_faults.serve(subject, fault, advance), clean)
                 )
         except (RuntimeError, ValueError) as error:
             _give_up(f"cannot serve --model {model!r} with continuous batching: {error}")
-    entry = demo_report.clean_entry(subject, clean)
+    entry = _demo_report.clean_entry(subject, clean)
     return {
         "format_version": 1,
         "model": model,
@@ -79,7 +79,7 @@ def _run(model: str, version: str) -> dict[str, Any]:
         "transformers": version,
         "clean": entry,
         "faults": faults,
-        "problems": demo_report.problems(entry, faults),
+        "problems": _demo_report.problems(entry, faults),
     }
 
 
@@ -99,7 +99,7 @@ def demo(
     if as_json:
         print(json.dumps(document, indent=2))
     else:
-        from kvcanary.cli.demo_report import show
+        from kvcanary.cli._demo_report import show
 
         show(document, Console())
     raise typer.Exit(1 if document["problems"] else 0)

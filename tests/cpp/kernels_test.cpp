@@ -1,25 +1,18 @@
-// The C++ calls as a user makes them, then with the sizes, strides and pointers that no tensor can have.
-#include <kvcanary/kvcanary.h>
-
+// Logits and planner calls as a user makes them, then with sizes, strides and pointers that no tensor can
+// have.
 #include <cmath>
-#include <cstdio>
-#include <cstdlib>
 #include <cstring>
 #include <initializer_list>
 
-using namespace kvcanary;
+#include "check.h"
 
-#define EXPECT(condition)                                                           \
-  if (!(condition)) {                                                               \
-    std::fprintf(stderr, "line %d: %s (%s)\n", __LINE__, #condition, last_error()); \
-    std::exit(1);                                                                   \
-  }
+using namespace kvcanary;
 
 template <class Params, class Field, class Call>
 void expect_refused(Call call, Params params, Field Params::* field, std::initializer_list<Field> values) {
   for (const Field& value : values) {
     params.*field = value;
-    EXPECT(call(params, Device{}) == Status::kInvalidArgument && std::strstr(last_error(), "expected"));
+    CHECK(call(params, Device{}) == Status::kInvalidArgument && std::strstr(last_error(), "expected"));
   }
 }
 
@@ -38,8 +31,8 @@ void check_softcap() {
                .output = output,
                .output_row_stride = 3,
                .cap = 30};
-  EXPECT(softcap(good, Device{}) == Status::kOk);
-  EXPECT(output[0][1] == 30 && output[0][2] == -30 && std::abs(output[1][0] - 30 * std::tanh(0.1)) < 1e-5);
+  CHECK_OK(softcap(good, Device{}));
+  CHECK(output[0][1] == 30 && output[0][2] == -30 && std::abs(output[1][0] - 30 * std::tanh(0.1)) < 1e-5);
 
   for (auto field : {&P::rows, &P::columns, &P::input_row_stride, &P::shard_stride, &P::output_row_stride}) {
     expect_refused(softcap, good, field, kImpossible);
@@ -57,8 +50,8 @@ void check_token_logprobs() {
   const int64_t targets[2][2] = {{0, 4}, {1, 2}};
   float output[2][2];
   uint64_t scratch[2];
-  EXPECT(token_logprobs_scratch_bytes(2, 4) == sizeof(scratch));
-  EXPECT(token_logprobs_scratch_bytes(INT64_MAX, INT64_MAX) == -1);
+  CHECK(token_logprobs_scratch_bytes(2, 4) == sizeof(scratch));
+  CHECK(token_logprobs_scratch_bytes(INT64_MAX, INT64_MAX) == -1);
   const P good{.rows = 2,
                .columns = 4,
                .logits = logits,
@@ -69,9 +62,9 @@ void check_token_logprobs() {
                .output = output[0],
                .scratch = scratch,
                .scratch_bytes = sizeof(scratch)};
-  EXPECT(token_logprobs(good, Device{}) == Status::kOk);
-  EXPECT(std::abs(output[0][0] + std::log(4)) < 1e-6 && std::abs(output[1][0] + std::log(2)) < 1e-6);
-  EXPECT(std::isnan(output[0][1]) && output[1][1] == -INFINITY);
+  CHECK_OK(token_logprobs(good, Device{}));
+  CHECK(std::abs(output[0][0] + std::log(4)) < 1e-6 && std::abs(output[1][0] + std::log(2)) < 1e-6);
+  CHECK(std::isnan(output[0][1]) && output[1][1] == -INFINITY);
 
   for (auto field : {&P::rows, &P::columns, &P::logits_row_stride, &P::targets_per_row,
                      &P::targets_row_stride, &P::targets_column_stride}) {
@@ -95,13 +88,13 @@ void check_planner() {
                .compress_ratio = 4,
                .overlap = true};
   PlanCounts counts;
-  EXPECT(plan_prefill(good, &counts, Device{}) == Status::kOk);
-  EXPECT(counts.compress_rows == 2 && counts.write_rows == 12 && compress[1].ragged_id == 9);
+  CHECK_OK(plan_prefill(good, &counts, Device{}));
+  CHECK(counts.compress_rows == 2 && counts.write_rows == 12 && compress[1].ragged_id == 9);
 
   const auto plan = [](const P& params, const Device& device) {
     return plan_prefill(params, nullptr, device);
   };
-  EXPECT(plan(good, Device{}) == Status::kOk);
+  CHECK_OK(plan(good, Device{}));
   for (auto field : {&P::batch_size, &P::capacity, &P::compress_ratio})
     expect_refused(plan, good, field, kImpossible);
   expect_refused<P, void*>(plan, good, &P::write_plan, {nullptr, compress + 11});

@@ -9,8 +9,8 @@ from rich.table import Table
 from rich.text import Text
 
 from kvcanary._text import printable
-from kvcanary.cli.demo_faults import FAULT_STEP, VICTIM, Outcome
-from kvcanary.cli.demo_models import Subject
+from kvcanary.cli._demo_faults import FAULT_STEP, VICTIM, Outcome
+from kvcanary.cli._demo_models import Subject
 from kvcanary.guard._results import reason_names
 from kvcanary.integrations.transformers import EngineViolation
 

@@ -1,4 +1,4 @@
-"""`kvcanary check URL`: its options. The work is in check_run, which `--help` does not import."""
+"""`kvcanary check URL`: its options. The work is in _check_run, which `--help` does not import."""
 
 import enum
 from collections.abc import Callable
@@ -87,7 +87,7 @@ def check(
     """
     from kvcanary import consistency as c
 
-    from . import check_run
+    from . import _check_run
 
     def measure() -> c.Report:
         options = c.Options(
@@ -109,7 +109,7 @@ def check(
         given = None if prompts is None else c.read_prompts(prompts)
         with c.connect(
             url,
-            flush=flush or check_run.ask_to_flush(url),
+            flush=flush or _check_run.ask_to_flush(url),
             dialect=None if dialect is Dialect.AUTO else dialect.value,
             model=model,
             page_size=page_size,
@@ -133,7 +133,7 @@ def check(
                 Rule.MAMBA: c.MambaRule(mamba_chunk_size, mamba_track_interval),
                 Rule.LOOSE: c.LooseRule(),
             }
-            with check_run.progress_bar() as progress:
+            with _check_run.progress_bar() as progress:
                 return c.run(server, scenarios, options, limits, rule=rules[rule], progress=progress)
 
-    raise typer.Exit(check_run.conclude(measure, as_json=json, plot=plot))
+    raise typer.Exit(_check_run.conclude(measure, as_json=json, plot=plot))

@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from kvcanary import Reason
-from kvcanary.cli.demo_models import Subject
+from kvcanary.cli._demo_models import Subject
 from kvcanary.integrations.transformers import EngineStats, EngineViolation, attach
 from kvcanary.integrations.transformers._hooks import Hooks
 from kvcanary.integrations.transformers._layout import Group, find_layout, read_groups

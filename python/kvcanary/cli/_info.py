@@ -12,7 +12,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvcanary import _native
-from kvcanary.cli.devices import gpu_problem
+from kvcanary.cli._devices import gpu_problem
 
 
 def _gpu(ordinal: int) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from kvcanary._text import printable
 from kvcanary.consistency import Interrupted, Report, ServerError, Verdict
 from kvcanary.consistency._http import base_url
 
-from .check_summary import print_summary
+from ._check_summary import print_summary
 
 _ERROR = 2
 _STATUS = {Verdict.CONSISTENT: 0, Verdict.INCONSISTENT: 1, Verdict.INCONCLUSIVE: 3}
