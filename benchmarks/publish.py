@@ -21,7 +21,7 @@ BLUE = "#2a6fb0"
 def _with_table(page: str, suite: str, rows: list[Row]) -> str:
     marker = f"<!-- suite: {suite} -->\n"
     updated, count = re.subn(
-        re.escape(marker) + r"\n?(\|.*\n)*", lambda _: f"{marker}\n{table(rows)}\n", page
+        re.escape(marker) + r"\n*(\|.*\n)*\n*", lambda _: f"{marker}\n{table(rows)}\n\n", page
     )
     if count != 1:
         sys.exit(f"docs/benchmarks.md needs one line {marker.strip()}")
@@ -70,7 +70,7 @@ def main(paths: list[str]) -> None:
     page = (DOCS / "benchmarks.md").read_text()
     for name, rows in suites.items():
         page = _with_table(page, name, rows)
-    (DOCS / "benchmarks.md").write_text(page)
+    (DOCS / "benchmarks.md").write_text(page.rstrip() + "\n")
     if {"canary", "always_on"} <= suites.keys():
         _draw(suites["canary"], suites["always_on"])
 

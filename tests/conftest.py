@@ -10,6 +10,7 @@ settings.load_profile("seeded")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "repetitive: launches the same kernels too often for racecheck")
+    config.addinivalue_line("markers", "every_isa: also runs with narrower vector instructions")
     config.addinivalue_line("markers", "cuda: needs a GPU")
     config.addinivalue_line("markers", "large: needs gigabytes, or is too slow for compute-sanitizer")
 

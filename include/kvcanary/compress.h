@@ -31,11 +31,12 @@ struct PlanPrefillParams {
   int64_t capacity = 0;           // at least the sum of extend_lens
   void* compress_plan = nullptr;  // PlanRow[capacity], at any alignment: the tokens that complete a group
   void* write_plan = nullptr;     // likewise: the tokens whose state a later step needs
-  int32_t* status = nullptr;      // optional: receives the PlanFault bits, so 0 for a good batch
 
   int64_t compress_ratio = 0;
   bool overlap = false;
   bool pad = false;  // fill the unused rows; CUDA always does
+
+  int32_t* status = nullptr;  // optional: receives the PlanFault bits, so 0 for a good batch
 };
 
 // Both are `capacity` where the unused rows were filled.

@@ -1,7 +1,8 @@
 // What every kvcanary call shares: status codes, the device to run on, and facts about the build.
 //
 // No call allocates device memory or waits for a stream, so all of them can be captured in a CUDA graph.
-// A struct that starts with `struct_size` may gain fields at its end; leave that member at its default.
+// A struct that starts with `struct_size` may gain fields at its end; leave that member at its default, and
+// do not clear such a struct with memset. The other structs never change.
 #pragma once
 
 #include <stdint.h>

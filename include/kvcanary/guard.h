@@ -22,7 +22,8 @@ struct GuardConfig {
   int64_t window = 0;          // how many cached tokens a step reads; 0: all
   int64_t ring_size = 0;       // the cells in a request's ring, for Batch::ring_starts; 0: `window`
   int64_t log_capacity = 1024;
-  int64_t check_padding = 0;  // non-zero: verify also looks for NaN and Inf where attention masks
+  int64_t check_padding = 0;      // non-zero: verify also looks for NaN and Inf where attention masks
+  int64_t check_stale_bytes = 1;  // zero where two different tokens may give the same bytes
 };
 
 // The caller owns a Guard's two blocks of memory, both 64-byte aligned: the state, on the device, and the
@@ -137,6 +138,7 @@ struct GuardStats {
   int64_t bytes_per_slot = 0;
   int64_t violations_found = 0;
   int64_t violations_dropped = 0;
+  int64_t slots_recorded_blank = 0;  // all zeros in every source, as in memory that the engine does not write
 };
 
 // guard_stats never waits: it reads the host's copy of the counters, which a GPU refreshes every few calls,

@@ -107,6 +107,7 @@ def make_plan(
 
     # The host knows the counts and can raise, so it plans, and the few rows move.
     device, extend, seq = extend.device, extend.cpu(), seq.cpu()
+    _plan(extend[:0], seq[:0], compress_ratio, is_overlap, 0, pad=False)  # refuses a bad ratio
     # Lengths that are about to be refused get no memory.
     plausible = extend.shape == seq.shape and ((extend >= 0) & (extend <= seq) & (seq < 2**32)).all()
     tokens = int(extend.sum()) if plausible else 0

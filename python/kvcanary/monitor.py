@@ -8,6 +8,7 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
+from kvcanary._arguments import expect_integer
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Stats, Violation, reason_names
 
@@ -35,8 +36,11 @@ class JsonLines:
     """An `on_violation` that appends one JSON object a line to a file or a text stream."""
 
     def __init__(self, target: str | os.PathLike[str] | TextIO, *, rank: int = 0) -> None:
+        if not isinstance(target, str | os.PathLike) and not hasattr(target, "write"):
+            raise TypeError(f"target: expected a path or a text stream, got {type(target).__name__}")
+        expect_integer(rank, "rank", 0)
         self._target = os.path.abspath(target) if isinstance(target, str | os.PathLike) else target
-        self._rank = rank
+        self._rank = int(rank)
         self._write("")  # a bad path should fail now, not at the first violation
 
     def __call__(self, violation: Violation) -> None:
@@ -69,6 +73,9 @@ class PrometheusCollector:
             ) from error
         if not guards:
             raise ValueError("guards: expected at least one Guard, got none")
+        for guard in guards:
+            if not hasattr(guard, "stats"):
+                raise TypeError(f"guards: expected each Guard as an argument, got {type(guard).__name__}")
         self._family = CounterMetricFamily
         self._rank = str(rank)
         self._latest: dict[weakref.ref[Guard], Stats] = {

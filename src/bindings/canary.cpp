@@ -5,7 +5,7 @@
 namespace kvcanary::bindings {
 namespace {
 
-#define KVC_INTEGER(owner, field) integer(py::getattr(owner, KVC_NAME(field)), field)
+#define KVC_INTEGER(owner, field) integer(attribute(owner, KVC_NAME(field)), field)
 
 template <class T>
 T* counter(const Tensor& tensor) {
@@ -13,7 +13,7 @@ T* counter(const Tensor& tensor) {
 }
 
 Source read_source(Call& call, py::handle object) {
-  const Tensor tensor = call.tensor(py::getattr(object, KVC_NAME("tensor")), "real_kv_sources: tensor");
+  const Tensor tensor = call.tensor(attribute(object, KVC_NAME("tensor")), "real_kv_sources: tensor");
   tensor.expect_shape({kAnySize, kAnySize}).expect_packed_rows();
   const int64_t page_size = KVC_INTEGER(object, "page_size");
   const int64_t slot_bytes = KVC_INTEGER(object, "num_bytes_per_token");
@@ -44,7 +44,7 @@ Source read_source(Call& call, py::handle object) {
 class ContextArgument {
  public:
   ContextArgument(Call& call, py::handle context) {
-    const py::object buffer = py::getattr(context, KVC_NAME("canary_buf"));
+    const py::object buffer = attribute(context, KVC_NAME("canary_buf"));
     read_records(call.tensor(buffer, "canary_buf"));
     const Tensor ring = KVC_FIELD(call, context, "violation_ring");
     ring.expect_dtype(kInt64).expect_shape({kAnySize, kViolationFields}).expect_contiguous();
@@ -63,7 +63,7 @@ class ContextArgument {
     }
     value.hash_mode = HashMode(mode);
 
-    const py::object sources = py::getattr(context, KVC_NAME("real_kv_sources"));
+    const py::object sources = attribute(context, KVC_NAME("real_kv_sources"));
     sources_.reserve(py::len_hint(sources));
     for (py::handle source : sources) sources_.push_back(read_source(call, source));
     value.sources = sources_.data();

@@ -14,7 +14,7 @@ class GuardObject {
  public:
   // `allocate(device, state_bytes, log_bytes)` returns those two uint8 tensors.
   GuardObject(const py::dict& named, const py::sequence& reserved, py::handle scrub_period, py::handle window,
-              py::handle ring_size, py::handle log_capacity, bool check_padding,
+              py::handle ring_size, py::handle log_capacity, bool check_padding, bool check_stale_bytes,
               const py::function& allocate) {
     Call call;
     std::vector<std::string> names;
@@ -40,7 +40,8 @@ class GuardObject {
                                 .window = integer(window, "window"),
                                 .ring_size = integer(ring_size, "ring_size"),
                                 .log_capacity = integer(log_capacity, "log_capacity"),
-                                .check_padding = check_padding};
+                                .check_padding = check_padding,
+                                .check_stale_bytes = check_stale_bytes};
     int64_t state_bytes, log_bytes;
     check(guard_sizes(config, &state_bytes, &log_bytes));
     memory_ = allocate(named.begin()->second.attr("device"), state_bytes, log_bytes);
@@ -114,7 +115,8 @@ class GuardObject {
   // The few counters that every poll looks at.
   py::tuple progress() const {
     const GuardStats stats = counters();
-    return py::make_tuple(stats.steps, stats.slots_recorded, stats.slots_checked, stats.violations_dropped);
+    return py::make_tuple(stats.steps, stats.slots_recorded, stats.slots_recorded_blank, stats.slots_checked,
+                          stats.violations_dropped);
   }
 
   py::dict stats() const {
@@ -168,7 +170,7 @@ class GuardObject {
 
 void bind_guard(py::module_& module) {
   py::class_<GuardObject>(module, "Guard")
-      .def(py::init<py::dict, py::sequence, py::handle, py::handle, py::handle, py::handle, bool,
+      .def(py::init<py::dict, py::sequence, py::handle, py::handle, py::handle, py::handle, bool, bool,
                     py::function>())
       .def_property_readonly("nbytes", &GuardObject::nbytes)
       .def("verify", &GuardObject::step<guard_verify>)

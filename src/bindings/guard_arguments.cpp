@@ -67,7 +67,7 @@ Batch read_batch(Call& call, py::handle object, bool needs_tokens) {
   // Returns the length of the last axis, or -1 for None.
   const auto optional = [&](py::handle key, const char* name, Indices& target,
                             std::initializer_list<int64_t> shape) -> int64_t {
-    py::object value = py::getattr(object, key);
+    py::object value = attribute(object, key);
     if (value.is_none()) return -1;
     const Tensor tensor = call.tensor(std::move(value), name);
     target = read_indices(tensor, shape);

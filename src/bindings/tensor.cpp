@@ -176,6 +176,15 @@ Device Call::device() const {
   return device;
 }
 
+py::object attribute(py::handle owner, py::handle name) {
+  if (PyObject* value = PyObject_GetAttr(owner.ptr(), name.ptr()))
+    return py::reinterpret_steal<py::object>(value);
+  if (!PyErr_ExceptionMatches(PyExc_AttributeError)) throw py::error_already_set();
+  PyErr_Clear();
+  throw py::type_error(std::string(py::str(name)) + ": expected an argument with this attribute, got a " +
+                       type_name(owner));
+}
+
 int64_t integer(py::handle object, const char* name) {
   if (!PyIndex_Check(object.ptr())) {
     throw py::type_error(std::string(name) + ": expected an integer, got " + type_name(object));

@@ -101,8 +101,11 @@ class Call {
   std::vector<py::object> alive_;  // a property may hand out a tensor that nothing else holds
 };
 
+// Raises TypeError for an owner that lacks it.
+py::object attribute(py::handle owner, py::handle name);
+
 // The tensor in attribute `field` of `owner`.
-#define KVC_FIELD(call, owner, field) (call).tensor(::pybind11::getattr(owner, KVC_NAME(field)), field)
+#define KVC_FIELD(call, owner, field) (call).tensor(attribute(owner, KVC_NAME(field)), field)
 
 // A Python integer (or anything with __index__) that fits in 64 bits.
 int64_t integer(py::handle object, const char* name);

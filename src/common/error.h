@@ -35,12 +35,24 @@ Status at_boundary(Body&& body) noexcept {
   }
 }
 
+template <class Growable>
+void check_struct_size(const Growable& given) {
+  // A new field in the padding at a struct's end would take whatever an older caller left there.
+  struct Extended : Growable {
+    char field;
+  };
+  static_assert(sizeof(Extended) > sizeof(Growable), "end the struct on a multiple of 8 bytes");
+  KVC_REQUIRE(given.struct_size > sizeof(given.struct_size) && given.struct_size <= sizeof(Growable),
+              "struct_size: expected its default, at most %zu, got %llu; %s", sizeof(Growable),
+              static_cast<unsigned long long>(given.struct_size),
+              given.struct_size > sizeof(Growable) ? "is the header newer than the library?"
+                                                   : "was the struct cleared?");
+}
+
 // A caller's struct in today's layout: the fields that its header lacked take their defaults.
 template <class Params>
 Params upgraded(const Params& given) {
-  KVC_REQUIRE(given.struct_size >= sizeof(given.struct_size) && given.struct_size <= sizeof(Params),
-              "struct_size: expected at most %zu, got %llu; is the header newer than the library?",
-              sizeof(Params), static_cast<unsigned long long>(given.struct_size));
+  check_struct_size(given);
   Params params;
   std::memcpy(static_cast<void*>(&params), &given, given.struct_size);
   params.struct_size = sizeof(Params);
@@ -49,11 +61,11 @@ Params upgraded(const Params& given) {
 
 // The other way round: fills as much of a caller's struct as its header had.
 template <class Result>
-void deliver(const Result& result, Result* target) {
+void deliver(Result result, Result* target) {
   KVC_REQUIRE(target, "the result pointer is null");
-  const uint64_t size = target->struct_size;
-  std::memcpy(static_cast<void*>(target), &result, std::min<uint64_t>(size, sizeof(Result)));
-  target->struct_size = size;
+  check_struct_size(*target);
+  result.struct_size = target->struct_size;
+  std::memcpy(static_cast<void*>(target), &result, result.struct_size);
 }
 
 }  // namespace kvcanary

@@ -31,16 +31,17 @@ void record_chain(const State& state, const Batch& batch, int64_t row) {
   const Query query = query_of(batch, row);
   if (query.begin == query.end) return;
   const auto walk = [&](uint64_t& running, int64_t owner, int32_t end, bool store = false) {
-    const bool all = chains_unstored_tokens(state, batch, owner);
+    const bool all = chains_unstored_tokens(state, batch, owner, end);
     for (int32_t index = query_of(batch, owner).begin; index < end; ++index) {
       const NewToken token = new_token(state, batch, state.control->call, index);
       if (store && token.target) store_link(token, running);
       if (token.live || all) running = link(running, token.token, token.position);
     }
   };
-  uint64_t first = first_prev(state, batch, row, walk);
-  if (!batch.parents.data) return walk(first, row, query.end, true);
-  for (int32_t index = query.begin; index < query.end; ++index) {
+  const uint64_t first = first_prev(state, batch, row, walk);
+  const int32_t branch = first_branch(batch, query);
+  if (uint64_t running = first; branch > query.begin) walk(running, row, branch, true);
+  for (int32_t index = branch; index < query.end; ++index) {
     const NewToken token = new_token(state, batch, state.control->call, index);
     if (token.target) store_link(token, prev_in_tree(state, batch, parent_of(batch, query, index), first));
   }

@@ -52,6 +52,7 @@ struct Blueprint {
     read_sources(config);
     read_reserved_pages(config);
     guard.check_padding = config.check_padding != 0;
+    guard.state.check_stale_bytes = config.check_stale_bytes != 0;
     guard.state.scrub_period = uint32_t(config.scrub_period);
     guard.state.window = int32_t(config.window);
     guard.state.log.capacity = uint32_t(config.log_capacity);

@@ -20,7 +20,7 @@ __device__ __noinline__ uint64_t walk_chain(const State& state, const Batch& bat
                                             int64_t row, int32_t end, bool store) {
   constexpr int kRounds = 4;
   const uint64_t call = state.control->call;
-  const bool all_live = chains_unstored_tokens(state, batch, row);
+  const bool all_live = chains_unstored_tokens(state, batch, row, end);
   for (int32_t first = query_of(batch, row).begin; first < end; first += kRounds * kWarp) {
     NewToken tokens[kRounds];
 #pragma unroll
@@ -33,28 +33,24 @@ __device__ __noinline__ uint64_t walk_chain(const State& state, const Batch& bat
   return running;
 }
 
-// One warp stores 32 tokens a level at a time, each once its parent is there. A stretch without branches,
-// such as a prefill in the same batch, takes the plain walk.
-__device__ __noinline__ void walk_tree(const State& state, const Batch& batch, const Query& query,
-                                       uint64_t root) {
-  for (int32_t first = query.begin; first < query.end; first += kWarp) {
-    const int32_t index = first + lane_id();
-    const NewToken token = lane_token(state, batch, state.control->call, first, query.end);
-    const int64_t parent = token.target ? parent_of(batch, query, index) : -1;
-    if (__all_sync(kAllLanes, token.target && (lane_id() == 0 || parent == index - 1))) {
-      uint64_t running = prev_in_tree(state, batch, __shfl_sync(kAllLanes, parent, 0), root);
-      advance_chain(running, {true, token.token, token.position, token.target});
-    } else {
-      bool waiting = token.target;
-      while (const unsigned waiters = __ballot_sync(kAllLanes, waiting)) {
-        if (waiting && (parent < first || !(waiters >> (parent - first) & 1))) {
-          store_link(token, prev_in_tree(state, batch, parent, root));
-          waiting = false;
-        }
-        __syncwarp();
-      }
-    }
+// One warp. After the stretch without branches, such as a prefill in the same batch, it stores 32 tokens a
+// level at a time, each once its parent is there.
+__device__ __noinline__ void walk_tree(const State& state, const Batch& batch, int64_t row, uint64_t root) {
+  const Query query = query_of(batch, row);
+  const int32_t branch = __reduce_min_sync(kAllLanes, first_branch(batch, query, lane_id(), kWarp));
+  if (branch > query.begin) walk_chain(state, batch, root, row, branch, true);
+  for (int32_t first = branch; first < query.end; first += kWarp) {
     __syncwarp();
+    const NewToken token = lane_token(state, batch, state.control->call, first, query.end);
+    const int64_t parent = token.target ? parent_of(batch, query, first + lane_id()) : -1;
+    bool waiting = token.target;
+    while (const unsigned waiters = __ballot_sync(kAllLanes, waiting)) {
+      if (waiting && (parent < first || !(waiters >> (parent - first) & 1))) {
+        store_link(token, prev_in_tree(state, batch, parent, root));
+        waiting = false;
+      }
+      __syncwarp();
+    }
   }
 }
 
@@ -67,7 +63,7 @@ __device__ void record_chain(const State& state, const Batch& batch, int64_t row
   });
   // In a ring the walk may overwrite its own seed, so every lane takes the one that lane 0 read.
   first = __shfl_sync(kAllLanes, first, 0);
-  if (batch.parents.data) return walk_tree(state, batch, query, first);
+  if (batch.parents.data) return walk_tree(state, batch, row, first);
   walk_chain(state, batch, first, row, query.end, true);
 }
 

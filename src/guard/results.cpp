@@ -40,7 +40,8 @@ Status guard_stats(const Guard* guard, GuardStats* stats) {
                        .slots_not_hashed = host.counters.slots_not_hashed,
                        .bytes_per_slot = guard->bytes_per_slot,
                        .violations_found = host.log.found,
-                       .violations_dropped = host.log.dropped},
+                       .violations_dropped = host.log.dropped,
+                       .slots_recorded_blank = host.counters.slots_recorded_blank},
             stats);
   });
 }

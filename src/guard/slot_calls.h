@@ -91,8 +91,9 @@ struct CheckEntry {
       state.skip_slot();
       return state.report({false, 0, position, -1}, finding(kRange, state.num_slots, slot));
     }
-    // A window's map sends evicted slots to the padding page, and an evicted predecessor is always slot 0.
-    if (state.window && state.records[slot].position == kReservedMark) return state.skip_slot();
+    // A window's map sends evicted slots to slot 0 or a reserved page, and an evicted predecessor to slot 0.
+    if (state.window && (slot == kPaddingSlot || state.records[slot].position == kReservedMark))
+      return state.skip_slot();
     Finding result =
         check_record(state, slot,
                      {position, plan.expected_tokens ? plan.expected_tokens[entry] : kUnknownToken,

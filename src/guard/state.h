@@ -25,7 +25,7 @@ constexpr int64_t kNoRequest = kStampMask;
 
 struct Counters {
   int64_t steps, slots_recorded, slots_seen, slots_skipped, slots_without_history, slots_hashed,
-      slots_not_hashed;
+      slots_not_hashed, slots_recorded_blank;
 };
 
 struct Control {
@@ -58,6 +58,7 @@ struct State {
   uint32_t scrub_period;  // 0: no scrub
   int32_t window;         // 0: none
   int32_t ring_size;
+  bool check_stale_bytes;
   const int64_t* reserved_pages;
   int64_t num_reserved_pages;
 

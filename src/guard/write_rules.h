@@ -23,10 +23,12 @@ KVC_HD NewToken new_token(const State& state, const Batch& batch, uint64_t call,
 
 // Under a window, an engine need not store the tokens that fall outside it. They still count in the chain, so
 // that equal prefixes get equal links however they were chunked. Such a query has a position for every token.
-KVC_HD bool chains_unstored_tokens(const State& state, const Batch& batch, int64_t row) {
+// In a tree only the tokens before `end`, where the walk stops, tell.
+KVC_HD bool chains_unstored_tokens(const State& state, const Batch& batch, int64_t row, int32_t end) {
   if (!state.window) return false;
   const Query query = query_of(batch, row);
-  return at(batch.positions, query.end - 1) == span_of(state, batch, row).end + (query.end - query.begin - 1);
+  const int32_t last = (batch.parents.data ? end : query.end) - 1;
+  return at(batch.positions, last) == span_of(state, batch, row).end + (last - query.begin);
 }
 
 // The `prev` of a request's first new token, where its last cached token has a record or none at all.
@@ -62,6 +64,15 @@ KVC_HD uint64_t first_prev(const State& state, const Batch& batch, int64_t row, 
     advance(running, seed.writer_row, int32_t(seed.writer) + 1);
   }
   return running;
+}
+
+// The first of a request's tokens that does not follow the one before it, or their end. Those before it are
+// chained as they would be without `parents`. It looks at every `step`th token from the `nth`.
+KVC_HD int32_t first_branch(const Batch& batch, const Query& query, int32_t nth = 0, int32_t step = 1) {
+  for (; batch.parents.data && nth < query.end - query.begin; nth += step) {
+    if (at(batch.parents, query.begin + nth) != nth - 1) return query.begin + nth;
+  }
+  return query.end;
 }
 
 // In a tree, the index of a token's parent; -1 if that is the last cached token, or is not an earlier token.
@@ -176,12 +187,14 @@ struct StoreDigests {
   }
 
   KVC_HD void finish(const State& state, int64_t index, int64_t slot, uint64_t kv, uint64_t* flagged) const {
-    const bool stale = (state.writers[slot] & 1) && state.records[slot].kv == kv;
+    const bool stale = state.check_stale_bytes && (state.writers[slot] & 1) && state.records[slot].kv == kv;
     state.records[slot].kv = kv;
+    if (kv == 0) atomic_add(&state.control->counters.slots_recorded_blank, 1);
     // A NaN spreads to every later layer, so only the first source is news.
     const bool non_finite = keep_lowest(flagged, state.log.source_words) >= 0;
     if (!stale && !non_finite) return;
-    const Finding result = {(stale ? kStaleBytes : 0u) | (non_finite ? kNonFinite : 0u), -1, -1};
+    const Finding result = {(stale ? kStaleBytes : 0u) | (non_finite ? kNonFinite : 0u), -1,
+                            stale ? at(batch.tokens, index) : -1};
     state.report(place_of(batch, row_of_token(batch, index), at(batch.positions, index), slot), result,
                  flagged);
   }

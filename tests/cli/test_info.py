@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from importlib.metadata import version
 
 import torch
@@ -18,12 +16,3 @@ def test_info_shows_the_build_and_the_devices():
     assert "insufficient" not in (facts["no_gpu_because"] or "")
     table = CliRunner().invoke(app, ["info"]).stdout
     assert all(word in table for word in [facts["version"], facts["cpu"]["isa"], *facts["architectures"]])
-
-
-def test_importing_the_package_needs_only_torch():
-    code = "import sys, torch; known = set(sys.modules); import kvcanary; print(*set(sys.modules) - known)"
-    loaded = {
-        name.split(".")[0]
-        for name in subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    }
-    assert loaded - set(sys.stdlib_module_names) == {"kvcanary"}

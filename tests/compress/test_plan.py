@@ -101,6 +101,7 @@ def test_any_good_batch(device, requests, ratio, overlap, pad, spare, offset):
     check(device, extend, seq, ratio, overlap and ratio < 2**31, pad, spare, offset)
 
 
+@pytest.mark.every_isa
 def test_group_boundaries_for_any_ratio(device):
     rng = random.Random(0)
     for bits in range(1, 33):
@@ -113,6 +114,7 @@ def test_group_boundaries_for_any_ratio(device):
 @pytest.mark.parametrize(
     ("batch", "longest"), [(0, 0), (2, 200_000), (256, 64), (257, 64), (1024, 9), (1025, 9), (70_001, 5)]
 )
+@pytest.mark.every_isa
 def test_any_batch_size(device, batch, longest):
     rng = random.Random(batch)
     extend = [rng.randint(0, longest) for _ in range(batch)]
@@ -261,5 +263,7 @@ def test_make_plan_takes_lists_and_refuses_bad_ones_before_allocating():
             make_plan(extend, seq, 4)
     with pytest.raises(TypeError, match="seq_lens: expected"):
         make_plan([1], [1.5], 4)
+    with pytest.raises(ValueError, match="compress_ratio: expected"):
+        make_plan([MAX], [MAX], 0)
     with pytest.raises(ValueError, match="capacity: expected"):
         make_plan([1], [1], 4, capacity=-1)

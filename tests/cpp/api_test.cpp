@@ -1,6 +1,7 @@
 // What only a C++ caller can get wrong or rely on.
 #include <cstddef>
 #include <cstring>
+#include <initializer_list>
 
 #include "check.h"
 
@@ -33,6 +34,16 @@ struct Canary {
                        .slots = slots};
 };
 
+// One at a time: they share their memory.
+Guard* tiny_guard() {
+  alignas(64) static char state[1 << 16], log[1 << 12];
+  static const char cache[4] = {};
+  const Source source = {.data = cache, .num_pages = 4, .page_stride = 1};
+  Guard* guard;
+  CHECK_OK(guard_create({.sources = &source, .num_sources = 1, .log_capacity = 4}, state, log, {}, &guard));
+  return guard;
+}
+
 void an_older_callers_shorter_struct_takes_the_defaults() {
   Canary canary;
   canary.write.struct_size = offsetof(WriteParams, window_map);
@@ -50,17 +61,30 @@ void a_newer_callers_longer_struct_is_refused() {
 }
 
 void a_result_fills_only_the_callers_struct() {
-  alignas(64) static char state[1 << 16], log[1 << 12];
-  const char cache[4] = {};
-  const Source source = {.data = cache, .num_pages = 4, .page_stride = 1};
-  Guard* guard;
-  CHECK_OK(guard_create({.sources = &source, .num_sources = 1, .log_capacity = 4}, state, log, {}, &guard));
+  Guard* guard = tiny_guard();
   CHECK_OK(guard_verify(guard, {}, {}));
   GuardStats stats = {.struct_size = offsetof(GuardStats, slots_recorded), .slots_recorded = -1};
   CHECK_OK(guard_stats(guard, &stats));
   CHECK(stats.steps == 1 && stats.slots_recorded == -1);
   CHECK(refused(guard_verify(guard, {}, {.kind = DeviceKind::kCuda}), "created on"));
   CHECK(refused(guard_verify(guard, {.num_requests = 1}, {}), "prefix_lens"));
+  guard_destroy(guard);
+}
+
+void a_cleared_struct_is_refused_and_loses_nothing() {
+  Guard* guard = tiny_guard();
+  const int64_t wild = 9;
+  CHECK_OK(guard_free_slots(guard, {.indices = {&wild}, .count = 1}, {}));
+  for (uint64_t size : {0, 8, 1024}) {
+    Violation violation = {.struct_size = size};
+    GuardStats stats = {.struct_size = size};
+    CHECK(refused(guard_next_violation(guard, &violation, nullptr), "struct_size"));
+    CHECK(refused(guard_stats(guard, &stats), "struct_size"));
+    CHECK(refused(guard_verify(guard, {.struct_size = size}, {}), "struct_size"));
+  }
+  Violation violation;
+  CHECK_OK(guard_next_violation(guard, &violation, nullptr));
+  CHECK(violation.reasons == kRange && violation.found == wild);
   guard_destroy(guard);
 }
 
@@ -86,6 +110,7 @@ int main() {
   an_older_callers_shorter_struct_takes_the_defaults();
   a_newer_callers_longer_struct_is_refused();
   a_result_fills_only_the_callers_struct();
+  a_cleared_struct_is_refused_and_loses_nothing();
   null_arguments_are_refused();
   a_cpu_only_build_names_the_cause();
 }

@@ -23,6 +23,22 @@ class Hostile {
     return kind < 236 ? honest : kind < 248 ? below(80) : kEdges[below(std::size(kEdges))];
   }
 
+  // Mostly small; now and then `large`, to pass a block's or a thread's share.
+  int64_t size(int64_t count, int64_t large) { return below(64) == 63 ? large + below(count) : below(count); }
+
+  // Now and then gives one of `fields` a value that no buffer can match, and says whether it did.
+  template <class Params>
+  bool break_one(Params& params, std::initializer_list<int64_t Params::*> fields) {
+    constexpr int64_t kImpossible[] = {-1, INT32_MIN, INT64_MIN};
+    if (below(8) != 7) return false;
+    if (below(8) == 7) {
+      params.struct_size = below(2) ? below(9) : sizeof(Params) + 1 + below(9);
+    } else {
+      params.*fields.begin()[below(fields.size())] = kImpossible[below(std::size(kImpossible))];
+    }
+    return true;
+  }
+
   template <class T>
   T* buffer(int64_t count) {
     void* memory = nullptr;
@@ -44,6 +60,12 @@ class Hostile {
   template <class T = int64_t>
   T* counting(int64_t count, int64_t first = 0, int64_t step = 1) {
     return values<T>(count, [=](int64_t i) { return first + i * step; });
+  }
+
+  // Rows that may be padded, or overlap.
+  kvcanary::RequestTable<int32_t> table(int64_t rows, int64_t columns) {
+    const int64_t stride = below(2) ? columns : below(2 * columns + 1);
+    return {counting<int32_t>(rows && columns ? (rows - 1) * stride + columns : 0), rows, columns, stride};
   }
 
   kvcanary::Device cpu() { return {.threads = int32_t(1 + below(2))}; }
@@ -72,7 +94,7 @@ class Hostile {
   }
 
   kvcanary::VerifyParams verify_plan() {
-    const int64_t capacity = below(40);
+    const int64_t capacity = size(40, 4100);
     return {.capacity = capacity,
             .slots = counting(capacity, 1),
             .expected_tokens = below(2) ? counting(capacity) : nullptr,
@@ -95,9 +117,15 @@ class Hostile {
     CHECK(status == kvcanary::Status::kOk || status == kvcanary::Status::kInvalidArgument); \
   } while (false)
 
+// A call whose arguments `break_one` has broken must be refused, and any other must work.
+#define CHECK_REFUSED_IF(broken, call) \
+  CHECK((call) == ((broken) ? kvcanary::Status::kInvalidArgument : kvcanary::Status::kOk))
+
+void queries(Hostile& input);
 void write_and_verify(Hostile& input);
 void plan_and_scatter(Hostile& input);
 void sweep_plan(Hostile& input);
 void guard_session(Hostile& input);
 void compress_plan(Hostile& input);
-void logits(Hostile& input);
+void cap_logits(Hostile& input);
+void score_logits(Hostile& input);

@@ -4,15 +4,19 @@ using namespace kvcanary;
 
 namespace {
 
+// Elements `stride` apart, which may be backwards, in rows of `width`.
 template <class Honest>
-Indices indices(Hostile& input, int64_t count, Honest honest, int64_t row_stride = 0) {
-  if (input.below(2)) return {input.values<int32_t>(count, honest), 4, 1, row_stride};
-  return {input.values<int64_t>(count, honest), 8, 1, row_stride};
+Indices indices(Hostile& input, int64_t count, Honest honest, int64_t width = 0) {
+  const int64_t gap = 1 + input.below(3), length = count ? (count - 1) * gap + 1 : 0;
+  const int64_t first = input.below(4) == 3 && count ? length - 1 : 0, stride = first ? -gap : gap;
+  const auto spread = [&](int64_t at) { return honest(std::abs(at - first) / gap); };
+  if (input.below(2)) return {input.values<int32_t>(length, spread) + first, 4, stride, width * stride};
+  return {input.values<int64_t>(length, spread) + first, 8, stride, width * stride};
 }
 
 // Close to a healthy step, so that it gets past the first checks. Rows may overlap, and so share prefixes.
 Batch make_batch(Hostile& input, int64_t page_size, int64_t window) {
-  const int64_t requests = input.below(4), length = input.below(7), tokens = requests * length;
+  const int64_t requests = input.below(4), length = input.size(7, 1400), tokens = requests * length;
   const int64_t width = input.below(6), apart = input.below(2) * width, first = input.below(3) * length,
                 stagger = input.below(2) * length;
   const auto prefix = [=](int64_t row) { return first + row * stagger; };
@@ -33,7 +37,8 @@ Batch make_batch(Hostile& input, int64_t page_size, int64_t window) {
   if (input.below(2)) batch.request_ids = indices(input, requests, same);
   if (input.below(2)) batch.identities = indices(input, requests, [](int64_t) { return 0; });
   if (input.below(3) == 0)
-    batch.parents = indices(input, tokens, [=](int64_t token) { return token % length / 2 - 1; });
+    batch.parents = indices(
+        input, tokens, [=, fan = 1 + input.below(2)](int64_t token) { return token % length / fan - 1; });
   if (window && input.below(2))
     batch.ring_starts = indices(
         input, requests, [=](int64_t row) { return std::max<int64_t>(prefix(row) - window, 0) % window; });
@@ -53,32 +58,45 @@ SlotList make_list(Hostile& input, int64_t count, int64_t page_size) {
 }
 
 void make_call(Hostile& input, Guard* guard, const GuardConfig& config) {
-  const int64_t page_size = config.sources->page_size, count = input.below(20);
+  const int64_t page_size = config.sources->page_size, count = input.size(20, 4100);
   const Device cpu = input.cpu();
-  switch (input.below(8)) {
+  const auto with_batch = [&](auto call) {
+    Batch batch = make_batch(input, page_size, config.window);
+    const bool broken = input.break_one(batch, {&Batch::num_requests, &Batch::num_tokens, &Batch::table_width,
+                                                &Batch::history_width, &Batch::window_map_size});
+    CHECK_REFUSED_IF(broken, call(guard, batch, cpu));
+  };
+  const auto with_list = [&](auto call, auto... arguments) {
+    SlotList list = make_list(input, count, page_size);
+    const bool broken = input.break_one(list, {&SlotList::count});
+    CHECK_REFUSED_IF(broken, call(guard, list, arguments..., cpu));
+  };
+  switch (input.below(9)) {
     case 0:
-      CHECK_OK(guard_verify(guard, make_batch(input, page_size, config.window), cpu));
-      break;
+      return with_batch(guard_verify);
     case 1:
-      CHECK_OK(guard_audit(guard, make_batch(input, page_size, config.window), cpu));
-      break;
-    case 2:
-      CHECK_OK(guard_sweep(guard, input.verify_plan(), cpu));
-      break;
+      return with_batch(guard_audit);
+    case 2: {
+      VerifyParams plan = input.verify_plan();
+      const bool broken = input.break_one(plan, {&VerifyParams::capacity});
+      CHECK_REFUSED_IF(broken, guard_sweep(guard, plan, cpu));
+      return;
+    }
     case 3:
-      CHECK_OK(guard_audit_slots(guard, make_list(input, count, page_size), count % 2, cpu));
-      break;
+      return with_list(guard_audit_slots, count % 2 == 1);
     case 4:
-      CHECK_OK(guard_free_slots(guard, make_list(input, count, page_size), cpu));
-      break;
+      return with_list(guard_free_slots);
     case 5: {
       uint64_t* rows = input.counting<uint64_t>(count * (kGuardRowHeadWords + config.num_sources));
-      if (input.below(2)) CHECK_OK(guard_gather(guard, make_list(input, count, page_size), rows, cpu));
-      CHECK_OK(guard_scatter(guard, make_list(input, count, page_size), rows, cpu));
-      break;
+      if (input.below(2)) with_list(guard_gather, rows);
+      return with_list(guard_scatter, rows);
     }
+    case 6:
+      CHECK_SURVIVES(guard_publish_stats(
+          guard, {.kind = DeviceKind(input.spoil(0)), .threads = int32_t(input.spoil(1))}));
+      return;
     default:
-      CHECK_OK(guard_record(guard, make_batch(input, page_size, config.window), cpu));
+      return with_batch(guard_record);
   }
 }
 
@@ -96,7 +114,8 @@ void guard_session(Hostile& input) {
                               .window = input.spoil(input.below(2) * 6),
                               .ring_size = input.spoil(0),
                               .log_capacity = input.spoil(8),
-                              .check_padding = input.below(2)};
+                              .check_padding = input.below(2),
+                              .check_stale_bytes = input.below(2)};
   int64_t state_bytes, log_bytes;
   if (guard_sizes(config, &state_bytes, &log_bytes) != Status::kOk) return;
   Guard* guard;

@@ -22,57 +22,91 @@ double scalar(Hostile& input, double honest) {
 
 }  // namespace
 
+void queries(Hostile& input) {
+  const Device device = {.kind = DeviceKind(input.spoil(input.below(2))),
+                         .ordinal = int32_t(input.spoil(0)),
+                         .threads = int32_t(input.spoil(1))};
+  const Status status = check_device(device);
+  CHECK(status != Status::kInternalError && (status == Status::kOk || device.kind != DeviceKind::kCpu));
+  CHECK(canary_scratch_bytes(int32_t(input.spoil(5))) >= 0);
+  CHECK(token_logprobs_scratch_bytes(input.spoil(3), input.spoil(2000)) >= -1);
+}
+
 void compress_plan(Hostile& input) {
-  const int64_t batch = input.below(8), capacity = input.below(120);
-  const PlanPrefillParams params = {.batch_size = batch,
-                                    .extend_lens = input.counting(batch, input.below(9)),
-                                    .seq_lens = input.counting(batch, input.below(200), 3),
-                                    .capacity = capacity,
-                                    .compress_plan = input.buffer<PlanRow>(capacity),
-                                    .write_plan = input.buffer<PlanRow>(capacity),
-                                    .status = input.buffer<int32_t>(1),
-                                    .compress_ratio = input.spoil(4),
-                                    .overlap = input.below(2) == 1,
-                                    .pad = input.below(2) == 1};
+  const int64_t batch = input.size(8, 300), capacity = batch > 8 ? 70000 : input.below(120);
+  // Among hundreds of lengths one would always be spoilt.
+  const auto lengths = [&](int64_t first, int64_t step) {
+    int64_t* values = input.counting(batch, first, step);
+    for (int64_t i = 8; i < batch; ++i) values[i] = first + i % 8 * step;
+    return values;
+  };
+  PlanPrefillParams params = {.batch_size = batch,
+                              .extend_lens = lengths(input.below(9), 1),
+                              .seq_lens = lengths(input.below(200), 3),
+                              .capacity = capacity,
+                              .compress_plan = input.buffer<PlanRow>(capacity),
+                              .write_plan = input.buffer<PlanRow>(capacity),
+                              .compress_ratio = input.spoil(4),
+                              .overlap = input.below(2) == 1,
+                              .pad = input.below(2) == 1,
+                              .status = input.buffer<int32_t>(1)};
+  input.break_one(params, {&PlanPrefillParams::batch_size, &PlanPrefillParams::capacity});
   PlanCounts counts;
   CHECK_SURVIVES(plan_prefill(params, &counts, input.cpu()));
   CHECK(counts.compress_rows <= capacity && counts.write_rows <= capacity);
 }
 
-void logits(Hostile& input) {
-  const int64_t rows = input.below(4), columns = input.below(100), stride = columns + input.below(5),
-                targets = input.below(4);
+void cap_logits(Hostile& input) {
+  using P = SoftcapParams;
+  const int64_t rows = input.below(4), columns = input.size(100, 33000),
+                shard = input.below(2) * input.below(40);
+  const int64_t shards = shard && columns ? (columns - 1) / shard + 1 : 1, shard_stride = input.below(60);
+  const int64_t reach = shard ? (shards - 1) * shard_stride + shard : columns;
+  const int64_t stride = input.below(2) ? reach : input.below(120), output_stride = columns + input.below(5);
   const auto from = FloatType(input.below(3)), to = FloatType(input.below(3));
-  const void* values = matrix(input, rows, columns, stride, from);
-  const int64_t shard = input.below(2) * input.below(40);
-  CHECK_SURVIVES(softcap({.rows = rows,
-                          .columns = columns,
-                          .input = values,
-                          .input_row_stride = stride,
-                          .shard_columns = shard,
-                          .shard_stride = shard,
-                          .output = matrix(input, rows, columns, stride, to),
-                          .output_row_stride = stride,
-                          .input_type = from,
-                          .output_type = to,
-                          .scale = scalar(input, 1),
-                          .cap = scalar(input, 30)},
-                         input.cpu()));
+  P params = {.rows = rows,
+              .columns = columns,
+              .input = matrix(input, rows, reach, stride, from),
+              .input_row_stride = stride,
+              .shard_columns = shard,
+              .shard_stride = shard_stride,
+              .output = matrix(input, rows, columns, output_stride, to),
+              .output_row_stride = output_stride,
+              .input_type = from,
+              .output_type = to,
+              .scale = scalar(input, 1),
+              .cap = scalar(input, 30)};
+  input.break_one(params, {&P::rows, &P::columns, &P::input_row_stride, &P::shard_columns, &P::shard_stride,
+                           &P::output_row_stride});
+  CHECK_SURVIVES(softcap(params, input.cpu()));
+}
 
+void score_logits(Hostile& input) {
+  using P = TokenLogprobsParams;
+  const int64_t rows = input.below(4), columns = input.size(100, 33000),
+                stride = input.below(2) * columns + input.below(5);
+  const int64_t targets = input.below(4), across = input.below(3), down = input.below(9);
+  const int64_t reach = rows && targets ? (rows - 1) * down + (targets - 1) * across + 1 : 0;
   const int64_t scratch = std::max<int64_t>(token_logprobs_scratch_bytes(rows, columns), 0);
-  CHECK_SURVIVES(token_logprobs({.rows = rows,
-                                 .columns = columns,
-                                 .logits = values,
-                                 .logits_row_stride = stride,
-                                 .logits_type = from,
-                                 .targets = input.counting(rows * targets),
-                                 .targets_per_row = targets,
-                                 .targets_row_stride = targets,
-                                 .cap = scalar(input, 0),
-                                 .temperature = scalar(input, 1),
-                                 .row_temperatures = input.below(2) ? input.counting<float>(rows) : nullptr,
-                                 .output = input.buffer<float>(rows * targets),
-                                 .scratch = input.buffer<char>(scratch),
-                                 .scratch_bytes = scratch},
-                                input.cpu()));
+  const auto type = FloatType(input.below(3));
+  const bool narrow = input.below(2);
+  P params = {.rows = rows,
+              .columns = columns,
+              .logits = matrix(input, rows, columns, stride, type),
+              .logits_row_stride = stride,
+              .logits_type = type,
+              .target_bytes = narrow ? 4 : 8,
+              .targets = narrow ? static_cast<void*>(input.counting<int32_t>(reach)) : input.counting(reach),
+              .targets_per_row = targets,
+              .targets_row_stride = down,
+              .targets_column_stride = across,
+              .cap = scalar(input, 0),
+              .temperature = scalar(input, 1),
+              .row_temperatures = input.below(2) ? input.counting<float>(rows) : nullptr,
+              .output = input.buffer<float>(rows * targets),
+              .scratch = input.buffer<char>(scratch),
+              .scratch_bytes = scratch};
+  input.break_one(params, {&P::rows, &P::columns, &P::logits_row_stride, &P::targets_per_row,
+                           &P::targets_row_stride, &P::targets_column_stride, &P::scratch_bytes});
+  CHECK_SURVIVES(token_logprobs(params, input.cpu()));
 }

@@ -1,9 +1,7 @@
 """Wrong arguments raise before any launch; wild values on the device are reported and never followed."""
 
 import dataclasses
-import gc
 import random
-from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -45,6 +43,14 @@ from kvcanary import Guard, Reason
         (ValueError, "ring_size: expected 8 to", lambda k: Guard({"k": k}, window=8, ring_size=4)),
         (ValueError, "ring_size: expected none", lambda k: Guard({"k": k}, ring_size=4)),
         (TypeError, "num_tokens: expected an integer", lambda k: Guard({"k": k}).audit_pages([1], 2.5)),
+        (ValueError, "scrub_period: expected 1 to", lambda k: Guard({"k": k}, scrub_period=2**31)),
+        (TypeError, "block_table: expected an argument .* dict", lambda k: Guard({"k": k}).verify({})),
+        (TypeError, "verify_slot_indices: .* NoneType", lambda k: Guard({"k": k}).sweep(None)),
+        (
+            ValueError,
+            "pages: expected under",
+            lambda k: Guard({"k": k}).export_pages(k.new_zeros(1).long().expand(2**27)),
+        ),
         (ValueError, "log_capacity", lambda k: Guard({"k": k}, log_capacity=0)),
         (ValueError, "on_violation", lambda k: Guard({"k": k}, on_violation="ignore")),
         (
@@ -230,32 +236,3 @@ def test_wild_values_in_any_field_leave_the_guard_working(device, seed):
     cache[40, 15, 0] ^= 1
     guard.audit(calls.reading(device, ([40], 16)))
     assert calls.summary(guard.drain()) == [(Reason.BYTES, 0, 15, 655, ("k",))]
-
-
-def test_a_guard_keeps_its_cache_alive(device):
-    cache = canary_calls.random_bytes(64, 16, 4096, device=device)
-    guard = Guard({"k": cache})
-    guard.record(calls.prefill(device, range(64), 16))
-    cache.set_()
-    del cache
-    gc.collect()
-    squatters = [torch.zeros(64 * 16 * 4096, dtype=torch.uint8, device=device) for _ in range(4)]
-    guard.audit_pages(range(64))
-    assert (guard.drain(), guard.stats().bytes_checked) == ([], squatters[0].nbytes)
-
-
-@pytest.mark.repetitive
-def test_guards_on_their_own_threads_and_streams(device):
-    def serve(slot):
-        with torch.cuda.stream(torch.cuda.Stream() if device.type == "cuda" else None):
-            cache = canary_calls.random_bytes(64, 16, 2048, device=device, seed=slot)
-            guard = Guard({"k": cache}, scrub_period=1)
-            guard.record(calls.prefill(device, range(64), 16))
-            cache.view(1024, -1)[slot, 0] ^= 1
-            batch = calls.reading(device, (range(64), 1024))
-            for _ in range(20):
-                guard.verify(batch)
-            return [(v.slot, v.count) for v in guard.drain()]
-
-    with ThreadPoolExecutor(3) as threads:
-        assert list(threads.map(serve, [5, 500, 1000])) == [[(5, 20)], [(500, 20)], [(1000, 20)]]

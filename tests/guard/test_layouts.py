@@ -1,9 +1,6 @@
 """A digest depends on a slot's logical bytes, and on nothing about how they are stored."""
 
-import os
 import random
-import subprocess
-import sys
 
 import pytest
 import torch
@@ -58,6 +55,7 @@ LAYOUTS = {
 
 @pytest.mark.parametrize("dtype", [torch.uint8, torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.every_isa
 def test_engine_layouts(device, layout, dtype):
     assert_digests_match([LAYOUTS[layout](lambda *shape: filled(shape, dtype, device))], device)
 
@@ -142,6 +140,7 @@ FLOATS = [
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.every_isa
 def test_exactly_the_non_finite_values_are_reported(device, dtype):
     # One slot for each value of the element's top bits, which hold the sign and the exponent.
     bits = min(12, 8 * dtype.itemsize)
@@ -154,24 +153,3 @@ def test_exactly_the_non_finite_values_are_reported(device, dtype):
     guard.record(calls.prefill(device, [0], 2**bits))
     assert expected
     assert [(v.reasons, v.slot) for v in guard.drain()] == [(Reason.NON_FINITE, slot) for slot in expected]
-
-
-@pytest.mark.parametrize("isa", ["baseline", "avx2"])
-def test_the_slower_cpu_paths(isa):
-    if isa == kvcanary._native.cpu_isa():
-        pytest.skip("the other tests ran on it")
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        __file__,
-        "-m",
-        "not cuda",
-        "-k",
-        "engine_layouts or non_finite",
-    ]
-    result = subprocess.run(
-        command, env={**os.environ, "KVCANARY_CPU_ISA": isa}, capture_output=True, text=True
-    )
-    assert result.returncode == 0, result.stdout

@@ -179,18 +179,6 @@ def test_recording_without_verifying_draws_the_warning(pool, device, caplog):
     assert caplog.text.count("nothing was checked") == 1
 
 
-def test_a_broken_link_taints_the_pages_before_it_too(pool, device):
-    guard = Guard(pool)
-    guard.record(calls.prefill(device, [1, 2], 16))
-    foreign = calls.prefill(device, [1], 16)
-    foreign.tokens += 1
-    pool["k"][1] ^= 1
-    guard.record(foreign)
-    guard.verify(batch := calls.reading(device, ([1, 2], 32)))
-    assert calls.summary(violations := guard.drain()) == [(Reason.CHAIN, 0, 16, 32, ())]
-    assert guard.affected(violations, batch).pages == {1, 2}
-
-
 def test_stats_show_missing_history(pool, device):
     guard, _ = damaged(pool, device, slots=0)
     guard.verify(calls.reading(device, ([0], 10)))
@@ -199,16 +187,3 @@ def test_stats_show_missing_history(pool, device):
     stats = guard.stats()
     assert (stats.slots_recorded, stats.slots_checked, stats.slots_without_history) == (1024, 30, 13)
     assert guard.drain() == []
-
-
-def test_affected_names_every_holder_of_a_damaged_page_and_what_followed_it(pool, device):
-    guard = Guard(pool, reserved_pages=[0])
-    tables = [[1, 2, 3], [1, 2, 4], [1, 5, 6], [1, 2, 0]]
-    for table in tables[:3]:
-        guard.record(calls.prefill(device, table, 16))
-    batch = calls.reading(device, *zip(tables, [48, 40, 48, 16], strict=True), request_ids=[10, 11, 12, 13])
-    pool["k"][2, 3, 0] ^= 1
-    guard.audit(batch)
-    affected = guard.affected(guard.drain(), batch)
-    assert (affected.requests, affected.pages) == ({10, 11}, {2, 3, 4})
-    assert guard.affected([], batch).requests == set()

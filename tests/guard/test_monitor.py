@@ -86,3 +86,12 @@ def test_the_self_test_stops_a_guard_whose_kernels_do_not_fire(pool, monkeypatch
     monkeypatch.setattr(_native.Guard, "verify", lambda *arguments: None)
     with pytest.raises(RuntimeError, match="self-test failed"):
         Guard(pool)
+
+
+def test_bad_arguments_are_named(pool, tmp_path):
+    with pytest.raises(TypeError, match="target: expected"):
+        JsonLines(3)
+    with pytest.raises(TypeError, match="rank: expected"):
+        JsonLines(tmp_path / "log", rank=object())
+    with pytest.raises(TypeError, match="guards: expected"):
+        PrometheusCollector([Guard(pool)])

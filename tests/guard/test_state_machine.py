@@ -8,8 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+from guard.simulation import NAMES, PAGE_SIZE, PAGES, Damage, Request, Simulation
 from kvcanary import Reason
-from simulation import NAMES, PAGE_SIZE, PAGES, Damage, Request, Simulation
 
 READ_FAULTS = (
     Reason.TOKEN | Reason.POSITION | Reason.CHAIN | Reason.IDENTITY | Reason.UNWRITTEN | Reason.FREED
@@ -181,7 +181,6 @@ def test_a_million_healthy_steps():
         graph.replay()
     assert engine.guard.drain() == []
     stats = engine.guard.stats()
-    print(stats)
     assert stats.steps == 10**6
-    assert stats.slots_checked > 10**7
+    assert stats.slots_checked > 4 * 10**7
     assert stats.bytes_checked > 72 * 10**6

@@ -16,14 +16,6 @@ from kvcanary import Guard, Reason
 HERE = Path(__file__).parent
 
 
-@pytest.fixture
-def guard(pool, device):
-    """Pages 1 and 2 hold 20 tokens."""
-    guard = Guard(pool, reserved_pages=[0])
-    guard.record(calls.prefill(device, [1, 2], 16, 20))
-    return guard
-
-
 def test_a_copy_reads_all_its_sources_before_it_writes(guard, pool, device):
     for view in pool.values():
         view[[2, 3]] = view[[1, 2]]
@@ -74,40 +66,10 @@ def test_padding_on_either_side_of_a_slot_copy_changes_nothing(guard):
     assert (calls.exported_rows(guard, range(4)), guard.drain()) == (before, [])
 
 
-def test_a_disabled_plan_counts_as_skipped(guard, device):
-    plan = canary_calls.verify_plan(canary_calls.entries_of(range(16, 36)), device)
-    plan.enable.zero_()
-    guard.sweep(plan)
-    assert (guard.stats().slots_checked, guard.stats().slots_skipped) == (0, 20)
-
-
 def test_a_restore_leaves_no_old_record_in_its_last_page(guard, device):
     guard.restore_pages([1], guard.export_pages([1], 5))
     guard.verify(calls.reading(device, ([1], 6)))
     assert calls.summary(guard.drain()) == [(Reason.FREED, 0, 5, 21, ())]
-
-
-def test_a_sweep_checks_records_and_bytes_from_a_plan(guard, pool, device):
-    entries = canary_calls.entries_of(range(16, 36))
-    guard.sweep(canary_calls.verify_plan(entries, device))
-    assert (guard.drain(), guard.stats().bytes_checked) == ([], 20 * 96)
-    pool["k"][1, 2, 0] ^= 1
-    entries[9] = (25, 109, 9, 20)
-    entries[12] = (28, 5, 12, 27)
-    guard.sweep(canary_calls.verify_plan([*entries, (1024, -1, 20, 35)], device))
-    assert [(v.reasons, v.slot) for v in guard.drain()] == [
-        (Reason.BYTES, 18),
-        (Reason.CHAIN, 25),
-        (Reason.TOKEN, 28),
-        (Reason.RANGE, None),
-    ]
-
-
-def test_predecessor_0_means_evicted_even_where_slot_0_is_real(pool, device):
-    guard = Guard(pool)
-    guard.record(calls.prefill(device, [0, 1], 16))
-    guard.sweep(canary_calls.verify_plan([(16, 116, 16, 0)], device))
-    assert (guard.drain(), guard.stats().slots_checked) == ([], 1)
 
 
 def test_every_truncation_and_every_damaged_byte_is_refused_and_changes_nothing(guard):

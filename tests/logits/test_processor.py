@@ -196,6 +196,7 @@ def asking(*next_tokens, **request):
         (TypeError, "head: expected a weight", {"head": "lm_head"}),
         (TypeError, "head: expected a floating", {"head": torch.ones(VOCAB, HIDDEN, dtype=torch.int8)}),
         (TypeError, "the head's result: expected a torch.Tensor", {"head": lambda rows: (rows, None)}),
+        (TypeError, "the head's result: expected float32", {"head": lambda rows: rows.double()}),
         (ValueError, "bias: expected shape", {"bias": torch.ones(1)}),
         (TypeError, "mode: expected", {"mode": Decode}),
         (ValueError, "out: expected at least 20 rows", {"out": torch.ones(19, VOCAB)}),

@@ -1,3 +1,4 @@
+import itertools
 import math
 
 import pytest
@@ -32,6 +33,7 @@ def every_value(dtype):
 
 
 @pytest.mark.parametrize("cap", [30.0, 50.0, 0.37, 1e4])
+@pytest.mark.every_isa
 def test_every_value_against_fp64(device, dtype, cap):
     x = every_value(dtype).to(device)
     wide = softcap(x, cap, out=torch.empty_like(x, dtype=torch.float32))
@@ -40,12 +42,14 @@ def test_every_value_against_fp64(device, dtype, cap):
     torch.testing.assert_close(softcap_(x, cap), wide.to(dtype), rtol=0, atol=0, equal_nan=True)
 
 
+@pytest.mark.every_isa
 def test_fp32_error_where_tanh_bends(device):
     x = torch.linspace(-400, 400, 2_000_003, device=device)
     assert_rounded(softcap(x, 30.0, scale=0.77), exact(x, 30.0, 0.77))
 
 
 @pytest.mark.parametrize("source", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.every_isa
 def test_casts_round_as_torch_does(device, source, dtype):
     x = every_value(source)
     if source == torch.float32 and dtype != source:
@@ -106,7 +110,11 @@ def test_in_place_caps_each_element_once_or_refuses(device, axes):
     try:
         softcap_(memory.as_strided(shape, strides, 3), 30.0)
     except ValueError:
-        assert not memory.as_strided(shape, strides, 3).is_contiguous()
+        spread = sorted((stride, size) for size, stride in axes if size > 1)
+        nested = all(
+            outer >= inner * size for (inner, size), (outer, _) in itertools.pairwise([(1, 1), *spread])
+        )
+        assert not nested or (shape[-1] > 1 and strides[-1] != 1)
     else:
         assert len(cells.unique()) == len(cells)
         want[cells] = exact(before[cells], 30.0)
@@ -205,3 +213,12 @@ def test_past_2_to_the_31_elements(crop):
     shards = softcap(x.unflatten(0, (2, 4100)), 30.0)
     assert torch.equal(shards[:, x.shape[1] :], want[4100:])
     assert torch.equal(softcap_(x, 30.0), want)
+
+
+@pytest.mark.parametrize("write", [lambda x: softcap_(x, 1.0), lambda x: softcap(x + 1, 1.0, out=x)])
+def test_autograd_notices_the_write(device, write):
+    weight, x = torch.ones(4, device=device, requires_grad=True), torch.full((4,), 9.0, device=device)
+    loss = (weight * x).sum()
+    write(x)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

@@ -33,6 +33,7 @@ def check(logits, targets, **options):
 
 @pytest.mark.parametrize("vocab", [1, 111, 2048, 50257, 262144])
 @pytest.mark.parametrize(("cap", "temperature"), [(None, None), (30.0, None), (None, 0.7), (50.0, 0.1)])
+@pytest.mark.every_isa
 def test_against_fp64(device, dtype, vocab, cap, temperature):
     logits = (torch.randn(4, vocab) * torch.tensor([[0.01], [3], [20], [200]])).to(device, dtype)
     targets = torch.cat([torch.randint(vocab, (4, 140), device=device), logits.argmax(1, keepdim=True)], 1)
@@ -54,6 +55,7 @@ def test_large_logits_keep_their_precision(device):
 
 
 @pytest.mark.parametrize("cap", [None, 30.0])
+@pytest.mark.every_isa
 def test_infinities_and_nans_act_as_in_torch(device, dtype, cap):
     logits = torch.randn(6, 9000).to(device, dtype)
     logits[0, :8000] = logits[1] = logits[5, :8000] = -math.inf

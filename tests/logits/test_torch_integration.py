@@ -1,12 +1,6 @@
-import os
-import subprocess
-import sys
-from pathlib import Path
-
 import pytest
 import torch
 
-from kvcanary import _native
 from kvcanary.logits import softcap, softcap_, token_logprobs
 
 
@@ -76,16 +70,3 @@ def test_the_thread_count_changes_no_result():
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("isa", ["baseline", "avx2"])
-def test_narrower_instruction_sets_are_as_good(isa):
-    widths = ["baseline", "avx2", "avx512"]
-    if widths.index(isa) >= widths.index(_native.cpu_isa()):
-        pytest.skip(f"{isa} is not narrower than what the other tests run on")
-    chosen = "every_value or bends or casts or infinities or 50257 or any_ratio or 257-64"
-    here = Path(__file__).parent
-    files = [here / "test_softcap.py", here / "test_token_logprobs.py", here.parent / "compress"]
-    command = [sys.executable, "-m", "pytest", "-q", "-m", "not cuda", "-k", chosen, *files]
-    run = subprocess.run(command, env={**os.environ, "KVCANARY_CPU_ISA": isa}, capture_output=True, text=True)
-    assert run.returncode == 0, run.stdout

@@ -116,7 +116,9 @@ class BigramKey:
 
 
 @either_way
-@pytest.mark.parametrize("key", [[8, 9], (8, 9), array("i", [8, 9]), torch.tensor([8, 9]), BigramKey()])
+@pytest.mark.parametrize(
+    "key", [[8, 9], (8, 9), bytes([8, 9]), array("i", [8, 9]), torch.tensor([8, 9]), BigramKey()]
+)
 def test_kinds_of_key(entries, key):
     tree = cache("cpu", Node([1, 2], "cpu", Node([3]), key=key))
     assert [token for _, token, _, _ in entries(tree, check_tokens=True)] == [8, 9, -1]

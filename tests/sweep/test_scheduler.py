@@ -169,3 +169,41 @@ def test_a_growing_leaf_does_not_stall_a_sliced_sweep():
         leaf.value = torch.arange(1, 202 + step)
     assert scheduler.sweeps >= 1
     assert seen >= {*range(1, 201), 9000}
+
+
+@pytest.mark.parametrize("kind", [lambda tree: tree, Core])
+def test_a_sweep_starts_again_after_an_error(kind):
+    tree, seen = cache("cpu", Node(range(1, 100))), []
+
+    def check(plan):
+        seen.append(calls.entries_in(plan))
+        if len(seen) == 2:
+            raise OSError
+
+    scheduler = SweepScheduler(kind(tree), check, interval=1, slots_per_step=40)
+    scheduler.step()
+    with pytest.raises(OSError):  # noqa: PT011
+        scheduler.step()
+    while not scheduler.sweeps:
+        scheduler.step()
+    assert sorted(itertools.chain(*seen[2:])) == walk(tree)
+
+
+@settings(max_examples=60)
+@given(slots=st.lists(st.integers(0, 6), max_size=14), budget=st.integers(1, 5))
+def test_slices_of_a_core_keep_every_holder_of_a_slot(slots, budget):
+    tree, seen = cache("cpu", Node(slots[:5]), Node(slots[5:])), []
+    scheduler = SweepScheduler(
+        Core(tree), lambda plan: seen.append(calls.entries_in(plan)), interval=1, slots_per_step=budget
+    )
+    while not scheduler.sweeps:
+        scheduler.step()
+    assert max(map(len, seen)) <= budget
+    assert sorted(itertools.chain(*seen)) == walk(tree)
+
+
+def test_a_missing_root_is_named():
+    tree = cache("cpu")
+    tree.root_node = None
+    with pytest.raises(ValueError, match="node root: expected a node"):
+        SweepScheduler(tree, print, interval=1, slots_per_step=8).step()

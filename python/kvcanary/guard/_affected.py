@@ -1,6 +1,6 @@
 """Which requests and pages a violation taints."""
 
-from collections.abc import Callable
+from dataclasses import dataclass
 
 import torch
 
@@ -8,23 +8,41 @@ from kvcanary.guard._batch import Batch
 from kvcanary.guard._results import Affected, Reason, Violation
 
 
-def _pages_read(
-    batch: Batch, row: int, length: int, page_size: int, window: int | None, ring_size: int | None
-) -> torch.Tensor:
-    """The cache's page at each of the last positions before `length`, oldest first; -1 where there is none."""
-    table = batch.block_table[row].long().cpu()
-    if batch.ring_starts is not None and ring_size:
-        cells = torch.arange(min(length, ring_size))
+@dataclass(frozen=True)
+class Geometry:
+    num_pages: int
+    page_size: int
+    reserved_pages: frozenset[int]
+    window: int | None
+    ring_size: int | None
+
+    def is_usable(self, page: int) -> bool:
+        return 0 <= page < self.num_pages and page not in self.reserved_pages
+
+
+def _pages_touched(
+    geometry: Geometry, batch: Batch, row: int, cached: int, new: int
+) -> tuple[list[int], int]:
+    """The cache's page at each position that a step reads or writes, and how many of those it reads.
+
+    They come oldest first, with -1 where there is none.
+    """
+    size, table = geometry.page_size, batch.block_table[row].long().cpu()
+    room = len(table) * size
+    first = max(cached - geometry.window, 0) if geometry.window else 0
+    if batch.ring_starts is not None and (ring := geometry.ring_size):
+        start = int(batch.ring_starts[row]) % ring
+        cells = (start + torch.arange(min(cached + new, ring, room))) % ring
     else:
-        cells = torch.arange(min(length, len(table) * page_size))[-(window or 0) :]
-    cells = cells[cells < len(table) * page_size]
-    pages = table[cells // page_size]
-    if batch.window_map is None:
-        return pages
-    mapping = batch.window_map.long().cpu()
-    slots = pages * page_size + cells % page_size
-    valid = (pages >= 0) & (pages < len(mapping)) & (slots < len(mapping))
-    return torch.where(valid, mapping[slots * valid] // page_size, -1)
+        cells = torch.arange(min(first, room), min(cached + new, room))
+    cells = cells[cells < room]
+    pages = table[cells // size]
+    if batch.window_map is not None:
+        mapping = batch.window_map.long().cpu()
+        slots = pages * size + cells % size
+        valid = (pages >= 0) & (pages < len(mapping)) & (slots < len(mapping))
+        pages = torch.where(valid, mapping[slots * valid] // size, -1)
+    return pages.tolist(), cached - first
 
 
 def _first_suspect(violation: Violation) -> int:
@@ -32,30 +50,23 @@ def _first_suspect(violation: Violation) -> int:
     return 0 if violation.reasons == Reason.CHAIN else violation.position or 0
 
 
-def find_affected(
-    violations: list[Violation],
-    batch: Batch,
-    *,
-    page_size: int,
-    usable: Callable[[int], bool],
-    window: int | None,
-    ring_size: int | None,
-) -> Affected:
+def find_affected(violations: list[Violation], batch: Batch, geometry: Geometry) -> Affected:
     if not violations:
         return Affected(requests=frozenset(), pages=frozenset())
-    damaged = {v.page for v in violations if v.page is not None and usable(v.page)}
+    pages = {v.page for v in violations if v.page is not None}
+    damaged = set(filter(geometry.is_usable, pages))
+    # Any request may write to a reserved page. All that read one share a report, which names only one of them.
+    unreadable = damaged | geometry.reserved_pages
     requests = {v.request for v in violations if v.request is not None}
-    pages = set(damaged)
-    lengths = batch.prefix_lens.long().cpu()
-    if batch.query_starts is not None:
-        lengths = lengths + batch.query_starts.long().cpu().diff().clamp(min=0)
-    ids = range(len(lengths)) if batch.request_ids is None else batch.request_ids.tolist()
-    for row, (request, length) in enumerate(zip(ids, lengths.clamp(min=0).tolist(), strict=True)):
-        held = _pages_read(batch, row, length, page_size, window, ring_size).tolist()
-        starts = [index for index, page in enumerate(held) if page in damaged][:1]
+    cached = batch.prefix_lens.clamp(min=0).tolist()
+    new = [0] * len(cached) if batch.query_starts is None else batch.query_starts.diff().clamp(min=0).tolist()
+    ids = range(len(cached)) if batch.request_ids is None else batch.request_ids.tolist()
+    for row, (request, *lengths) in enumerate(zip(ids, cached, new, strict=True)):
+        held, read = _pages_touched(geometry, batch, row, *lengths)
+        starts = [i for i, page in enumerate(held) if page in (unreadable if i < read else damaged)][:1]
         # Without a window, index and position agree. With one, all of it may follow the fault.
-        starts += [0 if window else _first_suspect(v) for v in violations if v.request == request]
+        starts += [0 if geometry.window else _first_suspect(v) for v in violations if v.request == request]
         if starts:
             requests.add(request)
             pages.update(held[0 if batch.ring_starts is not None else min(starts) :])
-    return Affected(requests=frozenset(requests), pages=frozenset(filter(usable, pages)))
+    return Affected(requests=frozenset(requests), pages=frozenset(filter(geometry.is_usable, pages)))

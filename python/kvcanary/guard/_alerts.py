@@ -15,6 +15,7 @@ logger = logging.getLogger("kvcanary")
 LINES_PER_INTERVAL = 10
 INTERVAL_SECONDS = 10.0
 IDLE_STEPS = 64
+BLANK_SLOTS = 64
 
 
 class _RateLimitedLog:
@@ -71,24 +72,43 @@ def make_handler(on_violation: OnViolation) -> Callable[[list[Violation]], None]
 
 
 class CoverageWatch:
-    """Warns when silence would be taken for a clean cache: nothing is checked, or findings are being dropped."""
+    """Warns when silence would be taken for a clean cache.
+
+    That is when nothing is checked, the sources are not what the engine writes, or findings are being dropped.
+    """
 
     def __init__(self) -> None:
-        self._last = (0, 0, 0, 0)
-        self._idle_steps = 0
+        self._last = (0, 0, 0, 0, 0)
+        self._idle_steps = self._blank_slots = 0
         self._next_drop_warning = 0.0
 
-    def update(self, steps: int, recorded: int, checked: int, dropped: int) -> None:
-        last_steps, last_recorded, last_checked, last_dropped = self._last
-        self._last = steps, recorded, checked, dropped
+    def update(self, steps: int, recorded: int, blank: int, checked: int, dropped: int) -> None:
+        last_steps, last_recorded, last_blank, last_checked, last_dropped = self._last
+        self._last = steps, recorded, blank, checked, dropped
         if dropped > last_dropped:
             self._warn_of_drops(dropped)
+        if blank - last_blank < recorded - last_recorded:
+            self._blank_slots = 0
+        elif blank > last_blank:
+            self._count_blank(blank - last_blank)
         if checked != last_checked:
             self._idle_steps = 0
-            return
+        else:
+            # An engine that records and never verifies takes steps too.
+            self._count_idle(steps - last_steps or recorded != last_recorded)
+
+    def _count_blank(self, slots: int) -> None:
+        before = self._blank_slots
+        self._blank_slots += slots
+        if before < BLANK_SLOTS <= self._blank_slots:
+            logger.warning(
+                "the last %d new tokens were all zeros: are the sources views of the live cache, not copies?",
+                self._blank_slots,
+            )
+
+    def _count_idle(self, steps: int) -> None:
         before = self._idle_steps
-        # An engine that records and never verifies takes steps too.
-        self._idle_steps += steps - last_steps or recorded != last_recorded
+        self._idle_steps += steps
         if before < IDLE_STEPS <= self._idle_steps:
             logger.warning(
                 "nothing was checked in the last %d steps: is verify called, with the real prefix_lens?",

@@ -31,7 +31,7 @@ def _violation(entry: Entry, names: Sequence[str], page_size: int) -> Violation:
         step=step,
         count=count,
         expected=_value(reasons, expected),
-        found=_value(reasons, found),
+        found=found if Reason.STALE_BYTES in reasons else _value(reasons, found),
     )
 
 

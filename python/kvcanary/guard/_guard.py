@@ -3,8 +3,8 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from kvcanary import _native
-from kvcanary._arguments import expect_integer, integers
-from kvcanary.guard._affected import find_affected
+from kvcanary._arguments import INT32_MAX, expect_integer, integers
+from kvcanary.guard._affected import Geometry, find_affected
 from kvcanary.guard._alerts import CoverageWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._decode import decode
@@ -19,7 +19,7 @@ from kvcanary.ops import VerifyPlan
 def _positive_or_none(name: str, value: int | None) -> int:
     """The native module spells None as 0."""
     if value is not None:
-        expect_integer(value, name, 1)
+        expect_integer(value, name, 1, INT32_MAX)
     return 0 if value is None else value
 
 
@@ -48,6 +48,7 @@ class Guard:
         window: for sliding-window layers, how many cached tokens a step reads.
         ring_size: the cells in a request's ring, if `Batch.ring_starts` is used and they are more than `window`.
         check_padding: have `verify` look for NaN and Inf in reserved pages and the unused ends of last pages.
+        check_stale_bytes: have `record` report a slot that got another token and kept all its bytes.
         log_capacity: how many different violations can wait for a `poll`.
     """
 
@@ -61,21 +62,22 @@ class Guard:
         window: int | None = None,
         ring_size: int | None = None,
         check_padding: bool = False,
+        check_stale_bytes: bool = True,
         log_capacity: int = 1024,
     ) -> None:
         _check_names(sources)
         self._handle = make_handler(on_violation)
-        self._reserved_pages = frozenset(integers(reserved_pages, "reserved_pages").tolist())
-        self._window, self._ring_size = window, ring_size or window
+        reserved = frozenset(integers(reserved_pages, "reserved_pages").tolist())
         first = next(iter(sources.values()))
         self._native = _native.Guard(
             dict(sources),
-            sorted(self._reserved_pages),
+            sorted(reserved),
             _positive_or_none("scrub_period", scrub_period),
             _positive_or_none("window", window),
             _positive_or_none("ring_size", ring_size),
             log_capacity,
             bool(check_padding),
+            bool(check_stale_bytes),
             allocate,
         )
         # Views of our own keep the memory alive, whatever becomes of the caller's.
@@ -83,6 +85,7 @@ class Guard:
         self._names = tuple(sources)
         self._device = first.device
         self._num_pages, self._page_size = first.shape[:2]
+        self._geometry = Geometry(self._num_pages, self._page_size, reserved, window, ring_size or window)
         self._format = ExportFormat(sources)
         self._watch = CoverageWatch()
         self._polled = 0
@@ -177,17 +180,7 @@ class Guard:
 
     def affected(self, violations: Iterable[Violation], batch: Batch) -> Affected:
         """What to drop: each request of `batch` that holds a damaged page, and its pages from there on. Waits."""
-        return find_affected(
-            list(violations),
-            batch,
-            page_size=self._page_size,
-            usable=self._is_usable,
-            window=self._window,
-            ring_size=self._ring_size,
-        )
-
-    def _is_usable(self, page: int) -> bool:
-        return 0 <= page < self._num_pages and page not in self._reserved_pages
+        return find_affected(list(violations), batch, self._geometry)
 
     def _settle(self) -> None:
         if self._device.type == "cuda":
@@ -201,6 +194,8 @@ class Guard:
 
     def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
         room = len(pages) * self._page_size
+        if room > INT32_MAX:
+            raise ValueError(f"pages: expected under 2^31 slots in all, got {room}")
         if num_tokens is not None:
             expect_integer(num_tokens, "num_tokens", 0, room)
         return room if num_tokens is None else num_tokens

@@ -35,7 +35,7 @@ def self_test(device: torch.device) -> None:
         .view(2, 2, _PAGE_SIZE, 48)
     )
     sources = {"k": cache[0], "v": cache[1]}
-    guard = _native.Guard(sources, [], 1, 0, 0, 16, False, allocate)
+    guard = _native.Guard(sources, [], 1, 0, 0, 16, False, True, allocate)
     order = indices(list(range(_TOKENS)))
     table, history = indices([[0, 1]]), order[None].clone()
     guard.record(

@@ -45,6 +45,10 @@ class Head:
         if not isinstance(head, Tensor):
             logits = head(rows.float() if self._fp32 else rows)
             expect_shape(logits, "the head's result", rows.shape[0], "vocab")
+            if logits.dtype not in (torch.float32, torch.float16, torch.bfloat16):
+                raise TypeError(
+                    f"the head's result: expected float32, float16 or bfloat16, got {logits.dtype}"
+                )
             logits = logits if logits.stride(1) == 1 else logits.contiguous()
         elif self._fp32:
             logits = _fp32_product(rows, head)

@@ -6,6 +6,7 @@ from numbers import Integral
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from kvcanary import _native
@@ -18,6 +19,7 @@ def softcap_(x: Tensor, cap: float) -> Tensor:
         torch.ops.kvcanary.softcap_(x, cap)
     else:
         _native.softcap_(x, cap)
+        increment_version(x)  # or a backward pass that saved x would silently use the capped values
     return x
 
 
@@ -40,6 +42,7 @@ def softcap(
         torch.ops.kvcanary.softcap(x.detach(), out, cap, scale, vocab_size)
     else:
         _native.softcap(x, out, cap, scale, vocab_size)
+        increment_version(out)
     return out
 
 
@@ -68,7 +71,7 @@ def _softcap_result(x: Tensor, vocab_size: int | None) -> Tensor:
     """Room for the result. Bad arguments get a harmless shape here and their error from the native module."""
     expect_tensor(x, "x")
     width = math.prod(x.shape[::2] if x.ndim == 3 else x.shape[-1:])
-    if isinstance(vocab_size, (int, torch.SymInt, Integral)) and 0 <= vocab_size <= width:
+    if isinstance(vocab_size, (int, torch.SymInt, Integral, Tensor)) and 0 <= vocab_size <= width:
         width = vocab_size
     return x.new_empty((*x.shape[-2:-1], width))
 

@@ -58,6 +58,9 @@ class Cursor:
     def finished(self) -> bool:
         return not self._path
 
+    def reset(self) -> None:
+        self._path = []
+
     def advance(self, root: Node, budget: int) -> Forest:
         """The next `budget` slots or fewer. After the last slice, it starts again."""
         piece = _Slice()
@@ -77,7 +80,7 @@ class Cursor:
         for visit in old_path:
             # `get`, because indexing SGLang's defaultdict would add a node.
             live = _nodes.children_of(self._path[-1].node).get(visit.key) if self._path else root
-            if live is None:
+            if live is None and self._path:
                 return
             if live is not visit.node:
                 visit = _Visit(visit.key, live)

@@ -112,6 +112,8 @@ def tokens_of(node: Node, length: int, start: int, stop: int) -> Iterable[int]:
             raise MalformedNode(node, f"expected a `key` of {length} tokens, one per slot, got {len(key)}")
         # SGLang's RadixKey may iterate over pairs, but its `token_ids` start with each slot's own token.
         tokens = getattr(key, "token_ids", key)[start:stop]
+        if isinstance(tokens, bytes | bytearray):  # `array` would take them for its own memory
+            tokens = list(tokens)
         return array("q", tokens.tolist() if isinstance(tokens, torch.Tensor) else tokens)
     except (TypeError, ValueError, OverflowError) as error:
         raise MalformedNode(node, f"expected integer tokens in `key` ({error})") from None

@@ -5,6 +5,7 @@ import torch
 from kvcanary._arguments import expect_integer
 from kvcanary.ops import VerifyPlan
 from kvcanary.sweep._build import Planner
+from kvcanary.sweep._core_cursor import CoreCursor
 from kvcanary.sweep._cursor import Cursor
 
 
@@ -45,43 +46,31 @@ class SweepScheduler:
         self._check = check
         self._interval = self._steps_to_go = int(interval)
         self._slots_per_step = None if slots_per_step is None else int(slots_per_step)
-        self._cursor = Cursor(unlocked_only=unlocked_only, check_tokens=check_tokens)
-        self._next_slot: int | None = None
-        self._under_way = False
+        self._cursor = (
+            CoreCursor()
+            if self._planner.has_core
+            else Cursor(unlocked_only=unlocked_only, check_tokens=check_tokens)
+        )
         self.sweeps = 0
 
     def step(self) -> None:
         """Check this step's share of the tree, if it has one."""
         self._steps_to_go -= 1
-        if not self._under_way:
+        if self._cursor.finished:
             if self._steps_to_go > 0:
                 return
             self._steps_to_go = self._interval
-        if self._slots_per_step is None:
-            plan = self._planner.whole()
-        elif self._planner.has_core:
-            plan = self._slice_of_core(self._slots_per_step)
-        else:
-            plan = self._slice_of_nodes(self._slots_per_step)
-        self._check(plan)
-        self.sweeps += not self._under_way
+        try:
+            self._check(self._next_plan())
+        except BaseException:
+            self._cursor.reset()  # it has passed slots that were not checked
+            raise
+        self.sweeps += self._cursor.finished
 
-    def _slice_of_nodes(self, budget: int) -> VerifyPlan:
-        plan = self._planner.from_nodes(lambda root: self._cursor.advance(root, budget))
-        self._under_way = not self._cursor.finished
-        return plan
-
-    def _slice_of_core(self, budget: int) -> VerifyPlan:
-        """The core can only be walked whole, in an order that changes with the tree, so slices go by slot."""
-        columns = self._planner.walk_core()
-        slots = columns[0]
-        ahead = (
-            torch.arange(len(slots))
-            if self._next_slot is None
-            else (slots >= self._next_slot).nonzero()[:, 0]
-        )
-        self._under_way, self._next_slot = len(ahead) > budget, None
-        if self._under_way:
-            lowest, chosen = slots[ahead].topk(budget, largest=False, sorted=False)
-            ahead, self._next_slot = ahead[chosen], int(lowest.max()) + 1
-        return self._planner.from_columns([column[ahead] for column in columns])
+    def _next_plan(self) -> VerifyPlan:
+        planner, cursor, budget = self._planner, self._cursor, self._slots_per_step
+        if budget is None:
+            return planner.whole()
+        if isinstance(cursor, CoreCursor):
+            return planner.from_columns(cursor.advance(planner.walk_core(), budget))
+        return planner.from_nodes(lambda root: cursor.advance(root, budget))

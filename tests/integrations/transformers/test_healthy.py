@@ -1,5 +1,6 @@
 """Healthy traffic: each path is seen to happen, raises no alarm, and gives the tokens of an unguarded engine."""
 
+import copy
 import random
 
 import pytest
@@ -141,3 +142,17 @@ def test_random_traffic(any_device, seed):
     assert run.guard.violations == []
     assert len(run.tokens) == len(prompts) * options["copies"]
     assert run.guard.stats().slots_checked > 0
+
+
+def test_tokens_with_one_embedding_may_replace_each_other(device):
+    model = copy.deepcopy(tiny_model("llama", device))
+    table = model.get_input_embeddings().weight.data
+    table[9] = table[5]
+    prompts = {name: [3, token] for name, token in zip("abcdef", [5, 5, 9, 9, 5, 9], strict=True)}
+    run = Run(model, prompts, new_tokens=1, max_requests_per_batch=1).watch()
+    found = []
+    run.actions[1] = lambda: found.append(run.processor._kvcanary_guards.guards[0])
+    run.guarded(on_violation="raise")
+    assert len(run.tokens) == 6
+    assert found[0].stats().violations_found > 0
+    assert (run.guard.violations, run.guard.stats().violations_found) == ([], 0)

@@ -153,9 +153,12 @@ class _LoopHooks:
 
     def _turn(self, original: Original, processor: Any, *args: Any, **kwargs: Any) -> Any:
         if self._session is None:
-            owner = self._owner
+            owner, manager = self._owner, self._manager()
+            assert manager is not None
             try:
-                self._session = Session(processor, owner._layout, owner._findings, owner._scrub_period)
+                self._session = Session(
+                    processor, manager.model, owner._layout, owner._findings, owner._scrub_period
+                )
             except Exception as error:
                 owner._findings.error = owner._findings.error or error
                 raise

@@ -13,12 +13,14 @@ from kvcanary.guard._results import Violation
 from kvcanary.integrations.transformers._layout import Group, Layout, read_groups
 from kvcanary.integrations.transformers._requests import Requests
 from kvcanary.integrations.transformers._results import EngineViolation
+from kvcanary.integrations.transformers._twins import Twins
 
 _SLOTS_PER_MOVE = 65536
 
 
 class CacheGuards:
-    def __init__(self, layout: Layout, cache: Any, scrub_period: int | None) -> None:
+    def __init__(self, layout: Layout, cache: Any, model: Any, scrub_period: int | None) -> None:
+        self._twins = Twins(model)
         self.groups = read_groups(layout, cache)
         self._scrub_period = scrub_period
         self._counted: Counter[str] = Counter()
@@ -63,6 +65,9 @@ class CacheGuards:
         for index, (group, guard) in enumerate(zip(self.groups, self.guards, strict=True)):
             holders: dict[tuple[int | None, int], frozenset[str]] = {}
             for violation in guard.drain() if wait else guard.poll():
+                if self._twins.explain(violation):
+                    self._counted["violations_found"] += violation.count  # so that it is no gain
+                    continue
                 step = self._earlier_steps + violation.step
                 if (key := (violation.page, step)) not in holders:
                     holders[key] = requests.holders(index, *key)

@@ -34,12 +34,14 @@ class _Offloaded(NamedTuple):
 
 
 class Session:
-    def __init__(self, processor: Any, layout: Layout, findings: Findings, scrub_period: int | None) -> None:
+    def __init__(
+        self, processor: Any, model: Any, layout: Layout, findings: Findings, scrub_period: int | None
+    ) -> None:
         self._processor, self._layout, self._findings = processor, layout, findings
         self._stream = processor.inputs_and_outputs.compute_stream
         if not hasattr(processor, "_kvcanary_guards"):
             with self._on_stream():
-                processor._kvcanary_guards = CacheGuards(layout, processor.cache, scrub_period)
+                processor._kvcanary_guards = CacheGuards(layout, processor.cache, model, scrub_period)
         self._cache: CacheGuards = processor._kvcanary_guards
         self._requests = Requests(self._cache.groups, self._cache.device)
         self._outbox = Outbox(processor.output_router.deliver_batch, self._stream)

@@ -1,0 +1,36 @@
+"""Tokens that a model cannot tell apart. One of them over the other leaves a slot's bytes as they were."""
+
+from typing import Any
+
+import torch
+
+from kvcanary.guard._results import Reason, Violation
+
+_ELEMENTS_AT_A_TIME = 2**24
+# Rows this close, against their length, may round to the same K and V.
+_TOLERANCE = 2.0**-6
+
+
+class Twins:
+    """A token is looked up only once it is reported, and then only once: that reads all the embeddings."""
+
+    def __init__(self, model: Any) -> None:
+        self._model = model
+        self._known: dict[int, bool] = {}
+
+    def explain(self, violation: Violation) -> bool:
+        if violation.reasons != Reason.STALE_BYTES or (token := violation.found) is None:
+            return False
+        if token not in self._known:
+            self._known[token] = self._has_twin(token)
+        return self._known[token]
+
+    def _has_twin(self, token: int) -> bool:
+        table: Any = getattr(self._model.get_input_embeddings(), "weight", None)
+        # A subclass may be sharded or packed.
+        if type(table) is not torch.nn.Parameter or table.is_meta or not 0 <= token < len(table):
+            return False
+        rows = table.detach()
+        row, parts = rows[token].float(), torch.split(rows, max(_ELEMENTS_AT_A_TIME // rows.shape[1], 1))
+        distances = torch.cat([(part.float() - row).norm(dim=1) for part in parts])
+        return int((distances <= _TOLERANCE * row.norm()).sum()) > 1
