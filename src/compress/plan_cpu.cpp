@@ -40,23 +40,24 @@ KVC_HD void check_lengths(const PlanPrefillParams& params) {
 
 constexpr int kBlockRequests = 128;
 
-// A PlanRow in a vector register.
-using Lanes = uint32_t __attribute__((vector_size(sizeof(PlanRow))));
+// One PlanRow, and two, in a vector register.
+using Row = uint32_t __attribute__((vector_size(sizeof(PlanRow))));
+using RowPair = uint32_t __attribute__((vector_size(2 * sizeof(PlanRow))));
 
-// One plan's runs for a block of requests. Working them out together vectorises, which matters when requests
-// are a few tokens each.
+// A block of requests. Working their runs out together vectorises, which matters when they are a few tokens
+// each.
+struct Block {
+  int requests;
+  uint32_t first_batch_id, first_ragged_id[kBlockRequests], prefix[kBlockRequests];
+};
+
+// One plan's runs for a block.
 struct BlockRuns {
   uint32_t first_token[kBlockRequests], count[kBlockRequests];
-  alignas(32) PlanRow first[kBlockRequests];  // ragged_id counts within the request
 
   KVC_HD void set(int i, Run run) {
     first_token[i] = run.first;
     count[i] = run.count;
-  }
-
-  // A loop of its own: fused with the caller's, GCC stores the columns one at a time.
-  KVC_HD void make_first_rows(const Rules& rules, uint32_t base, const uint32_t* prefix, int requests) {
-    for (int i = 0; i < requests; ++i) first[i] = rules.row({base + i, 0, prefix[i]}, first_token[i]);
   }
 
   // How many of the runs have at least `rows` rows of this block after them.
@@ -66,24 +67,46 @@ struct BlockRuns {
   }
 };
 
-// Writes run i and returns its end. Its first kEager rows are written whether it has them or not, so that a
+// Writes a run and returns its end. Its first kEager rows are written whether it has them or not, so that a
 // short run needs no loop; later runs must cover the excess.
 template <uint32_t kEager>
-KVC_HD char* append(char* plan, const BlockRuns& runs, int i, Lanes offset, uint32_t step) {
-  const Lanes floor = {0, 0, 0, step}, change = {step, 0, step, -step};
-  const uint64_t count = runs.count[i];
-  Lanes row;
-  std::memcpy(&row, &runs.first[i], sizeof(row));
-  row += offset;
-  const auto emit = [&](uint64_t nth) {
-    std::memcpy(plan + nth * sizeof(row), &row, sizeof(row));
-    row = (row > floor ? row : floor) + change;  // window_len stops at 0
+KVC_HD char* append_run(char* plan, const PlanRow& first, uint64_t count, uint32_t step) {
+  Row row;
+  std::memcpy(&row, &first, sizeof(row));
+  RowPair pair = __builtin_shufflevector(row, row, 0, 1, 2, 3, 0, 1, 2, 3);
+  const auto advance = [&](uint32_t low, uint32_t high) {
+    const RowPair floor = {0, 0, 0, low, 0, 0, 0, high};  // window_len stops at 0
+    pair = (pair > floor ? pair : floor) + RowPair{low, 0, low, -low, high, 0, high, -high};
   };
-  for (uint64_t nth = 0; nth != kEager; ++nth) emit(nth);
+  advance(0, step);
+  uint64_t nth = 0;
+  const auto emit_pair = [&] {
+    std::memcpy(plan + nth * sizeof(Row), &pair, sizeof(pair));
+    advance(2 * step, 2 * step);  // wraps only for a step too long to have a third row
+    nth += 2;
+  };
+  if (kEager == 1) std::memcpy(plan, &row, sizeof(row));
+  while (nth + 2 <= kEager) emit_pair();
   if (__builtin_expect(count > kEager, kEager == 0)) {
-    for (uint64_t nth = kEager; nth < count; ++nth) emit(nth);
+    while (nth + 2 <= count) emit_pair();
+    row = __builtin_shufflevector(pair, pair, 0, 1, 2, 3);
+    if (nth < count) std::memcpy(plan + nth * sizeof(Row), &row, sizeof(row));
   }
-  return plan + count * sizeof(row);
+  return plan + count * sizeof(Row);
+}
+
+// One plan at a time: stores that alternate between the two take half as long again on a Xeon.
+template <uint32_t kEager>
+KVC_HD char* append_block(char* plan, const Rules& rules, const Block& block, const BlockRuns& runs,
+                          uint32_t step) {
+  alignas(64) PlanRow first[kBlockRequests];
+  const int requests = block.requests, eager = runs.followed_by(kEager, requests);
+  for (int i = 0; i < requests; ++i)
+    first[i] =
+        rules.row({block.first_batch_id + i, block.first_ragged_id[i], block.prefix[i]}, runs.first_token[i]);
+  for (int i = 0; i < eager; ++i) plan = append_run<kEager>(plan, first[i], runs.count[i], step);
+  for (int i = eager; i < requests; ++i) plan = append_run<0>(plan, first[i], runs.count[i], step);
+  return plan;
 }
 
 // By value, or every store through a char pointer would force the parameters to be read again.
@@ -94,37 +117,32 @@ KVC_HD PlanCounts list_rows(const PlanPrefillParams params) {
   char* const compress_begin = static_cast<char*>(params.compress_plan);
   char* const write_begin = static_cast<char*>(params.write_plan);
   char *compress = compress_begin, *write = write_begin;
+  Block block;
   BlockRuns compress_runs, write_runs;
-  uint32_t extend[kBlockRequests], prefix[kBlockRequests];
+  uint32_t extend[kBlockRequests];
   uint64_t tokens = 0;
-  Lanes offset = {};  // the next request's first ragged_id
 
   for (int64_t base = 0; base < params.batch_size; base += kBlockRequests) {
-    const int requests = int(std::min(params.batch_size - base, int64_t{kBlockRequests}));
+    const int requests = block.requests = int(std::min(params.batch_size - base, int64_t{kBlockRequests}));
+    block.first_batch_id = uint32_t(base);
     for (int i = 0; i < requests; ++i) {
       const uint32_t seq = uint32_t(params.seq_lens[base + i]);
-      tokens += extend[i] = std::min(uint32_t(params.extend_lens[base + i]), seq);
-      prefix[i] = seq - extend[i];
+      extend[i] = std::min(uint32_t(params.extend_lens[base + i]), seq);
+      block.prefix[i] = seq - extend[i];
       const Runs runs = rules.runs(extend[i], seq);
       compress_runs.set(i, runs.compress);
       write_runs.set(i, runs.write);
     }
+#pragma GCC unroll 8
+    for (int i = 0; i < requests; ++i) {
+      block.first_ragged_id[i] = uint32_t(tokens);
+      tokens += extend[i];
+    }
     // Pinned memory may be under a copy, and that must not overrun the plans.
     KVC_REQUIRE(tokens <= token_limit(params),
                 "extend_lens: expected lengths that hold still, got some that grew during the call");
-
-    compress_runs.make_first_rows(rules, uint32_t(base), prefix, requests);
-    write_runs.make_first_rows(rules, uint32_t(base), prefix, requests);
-    const int eager = std::min(compress_runs.followed_by(kEagerCompress, requests),
-                               write_runs.followed_by(kEagerWrite, requests));
-    for (int i = 0; i < eager; offset += Lanes{extend[i++]}) {
-      compress = append<kEagerCompress>(compress, compress_runs, i, offset, rules.ratio);
-      write = append<kEagerWrite>(write, write_runs, i, offset, 1);
-    }
-    for (int i = eager; i < requests; offset += Lanes{extend[i++]}) {
-      compress = append<0>(compress, compress_runs, i, offset, rules.ratio);
-      write = append<0>(write, write_runs, i, offset, 1);
-    }
+    compress = append_block<kEagerCompress>(compress, rules, block, compress_runs, rules.ratio);
+    write = append_block<kEagerWrite>(write, rules, block, write_runs, 1);
   }
   constexpr int64_t kRowBytes = sizeof(PlanRow);
   return {(compress - compress_begin) / kRowBytes, (write - write_begin) / kRowBytes};
