@@ -1,3 +1,4 @@
+#include <bit>
 #include <string_view>
 
 #include "kvcanary/plan.h"
@@ -111,8 +112,27 @@ py::object expand_tree(const py::list& values, py::handle parents_object, const 
   return columns;
 }
 
+// The index of the first object that the list holds a second time, or -1. It touches none of them, where a
+// Python set of their ids would take a fifth of a walk.
+int64_t first_repeat(const py::list& objects) {
+  const int bits = std::bit_width(objects.size()) + 1;
+  std::vector<PyObject*> seen(size_t{1} << bits);
+  for (size_t index = 0; index < objects.size(); ++index) {
+    PyObject* const object = PyList_GET_ITEM(objects.ptr(), index);
+    size_t cell = reinterpret_cast<uintptr_t>(object) * 0x9E3779B97F4A7C15 >> (64 - bits);
+    for (; seen[cell]; cell = (cell + 1) & (seen.size() - 1)) {
+      if (seen[cell] == object) return index;
+    }
+    seen[cell] = object;
+  }
+  return -1;
+}
+
 }  // namespace
 
-void bind_sweep(py::module_& module) { module.def("canary_expand_tree", expand_tree); }
+void bind_sweep(py::module_& module) {
+  module.def("canary_expand_tree", expand_tree);
+  module.def("first_repeat", first_repeat);
+}
 
 }  // namespace kvcanary::bindings

@@ -172,6 +172,13 @@ def test_a_cycle_is_named(entries, steps_back, name):
         entries(tree)
 
 
+def test_the_last_of_many_nodes_having_two_parents_is_named():
+    parents = [Node([slot]) for slot in range(1, 700)]
+    parents[-2].children["first"] = parents[-1].children["second"] = Node([700])
+    with pytest.raises(ValueError, match=r"root\[697\]\['first'\]: it is reached twice"):
+        build_verify_plan_radix_sweep(radix_cache=cache("cpu", *parents))
+
+
 def test_bad_arguments_are_named():
     tree = cache("cpu", Node([1]))
     for error, name, options in [

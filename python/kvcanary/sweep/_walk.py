@@ -6,6 +6,7 @@ from operator import attrgetter
 
 import torch
 
+from kvcanary import _native
 from kvcanary.sweep import _nodes
 from kvcanary.sweep._forest import Forest, as_tensor
 from kvcanary.sweep._nodes import Node
@@ -27,24 +28,21 @@ def _read_batch(batch: list[Node]) -> tuple[list[object], list[dict[object, Node
         return values, children, [child for each in children for child in each.values()]
 
 
-def _first_repeat(nodes: list[Node]) -> Node:
-    first_seen: dict[int, int] = {}
-    return next(node for index, node in enumerate(nodes) if first_seen.setdefault(id(node), index) != index)
-
-
 def walk_whole(root: Node, *, unlocked_only: bool, check_tokens: bool) -> Forest:
     nodes = [root]
     values: list[object] = []
     child_counts = [1]  # the first is for the root's place
-    seen: set[int] = set()
+    distinct = 0  # how many of `nodes` are known to be
     while batch := nodes[len(values) : len(values) + _BATCH]:
-        seen.update(map(id, batch))
-        if len(seen) != len(values) + len(batch):
-            raise _nodes.reached_twice(_first_repeat(nodes))
         batch_values, children, descendants = _read_batch(batch)
         values += batch_values
         child_counts += map(len, children)
         nodes += descendants
+        # At each doubling, so that a cycle cannot run far, and at the end.
+        if len(nodes) >= 2 * distinct or len(nodes) == len(values):
+            if (repeat := _native.first_repeat(nodes)) >= 0:
+                raise _nodes.reached_twice(nodes[repeat])
+            distinct = len(nodes)
 
     parents = torch.repeat_interleave(as_tensor(array("q", child_counts))).sub_(1)
     hidden = bytes(map(_nodes.in_use, nodes)) if unlocked_only else b""
