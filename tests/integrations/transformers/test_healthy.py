@@ -149,7 +149,8 @@ def test_tokens_with_one_embedding_may_replace_each_other(device):
     table = model.get_input_embeddings().weight.data
     table[9] = table[5]
     prompts = {name: [3, token] for name, token in zip("abcdef", [5, 5, 9, 9, 5, 9], strict=True)}
-    run = Run(model, prompts, new_tokens=1, max_requests_per_batch=1).watch()
+    # So few pages that they are reused in whatever order the engine hands them out.
+    run = Run(model, prompts, new_tokens=1, max_requests_per_batch=1, num_blocks=2, safety_margin=0.0).watch()
     found = []
     run.actions[1] = lambda: found.append(run.processor._kvcanary_guards.guards[0])
     run.guarded(on_violation="raise")
