@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <atomic>
+#include <chrono>
 #include <condition_variable>
 #include <mutex>
 #include <system_error>
@@ -26,25 +27,50 @@ struct Job {
   }
 };
 
+// Somewhere to wait for a condition on atomics.
+class Signal {
+ public:
+  // Polls first, for about as long as a sleep and a wake-up take: short jobs would be mostly those.
+  template <class Condition>
+  void wait(const Condition& holds) {
+    const auto deadline = std::chrono::steady_clock::now() + std::chrono::microseconds(50);
+    while (!holds()) {
+      if (std::chrono::steady_clock::now() < deadline) continue;
+      std::unique_lock lock(mutex_);
+      return changed_.wait(lock, holds);
+    }
+  }
+
+  void wake(int sleepers) {
+    {
+      const std::lock_guard after_their_last_look(mutex_);
+    }
+    for (int i = 0; i < sleepers; ++i) changed_.notify_one();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable changed_;
+};
+
 class Pool {
  public:
   void run(Job& job, int helpers) {
     // A second caller works alone rather than wait for the first.
     const std::unique_lock turn(turn_, std::try_to_lock);
     if (!turn) return job.work();
-    std::unique_lock lock(mutex_);
     grow(helpers);
     job_ = &job;
-    seats_ = helpers;
-    lock.unlock();
-    for (int i = 0; i < helpers; ++i) wake_.notify_one();
+    seats_ = helpers * kFreeSeat;
+    posted_.wake(helpers);
     job.work();
-    lock.lock();
-    seats_ = 0;
-    idle_.wait(lock, [&] { return busy_ == 0; });
+    seats_ &= kFreeSeat - 1;  // a helper that is not here yet is not waited for
+    finished_.wait([&] { return seats_ == 0; });
   }
 
  private:
+  static constexpr int64_t kFreeSeat = int64_t{1} << 32, kTakenSeat = 1;
+
   void grow(int wanted) {
     try {
       for (; workers_ < wanted; ++workers_) std::thread([this] { serve(); }).detach();
@@ -53,24 +79,26 @@ class Pool {
     }
   }
 
+  bool take_seat() {
+    for (int64_t seats = seats_; seats >= kFreeSeat;) {
+      if (seats_.compare_exchange_weak(seats, seats - kFreeSeat + kTakenSeat)) return true;
+    }
+    return false;
+  }
+
   void serve() {
-    std::unique_lock lock(mutex_);
     while (true) {
-      wake_.wait(lock, [&] { return seats_ > 0; });
-      --seats_;
-      ++busy_;
-      Job& job = *job_;
-      lock.unlock();
-      job.work();
-      lock.lock();
-      if (--busy_ == 0) idle_.notify_one();
+      posted_.wait([&] { return take_seat(); });
+      job_->work();
+      if ((seats_ -= kTakenSeat) == 0) finished_.wake(1);
     }
   }
 
-  std::mutex turn_, mutex_;
-  std::condition_variable wake_, idle_;
+  std::mutex turn_;
+  Signal posted_, finished_;
+  std::atomic<int64_t> seats_{0};  // both counts in one word, so that they change together
   Job* job_ = nullptr;
-  int workers_ = 0, seats_ = 0, busy_ = 0;
+  int workers_ = 0;
 };
 
 // Never destroyed, since its threads never end. A forked child has none of them, so it starts afresh.

@@ -1,0 +1,49 @@
+// The CPU back end's threads, whether a call finds them polling, asleep, taken or lost to a fork.
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <chrono>
+#include <thread>
+#include <vector>
+
+#include "check.h"
+
+using namespace kvcanary;
+
+// Doubles in place, so a range that was done twice shows, as does one that was not done by the return.
+void double_repeatedly(int calls) {
+  std::vector<float> values(200'000);
+  const int64_t count = values.size();
+  const SoftcapParams params{.rows = 1,
+                             .columns = count,
+                             .input = values.data(),
+                             .input_row_stride = count,
+                             .output = values.data(),
+                             .output_row_stride = count,
+                             .scale = 2};
+  for (int call = 0; call < calls; ++call) {
+    std::ranges::fill(values, 1);
+    for (int burst = 0; burst < 3; ++burst) {
+      CHECK_OK(softcap(params, Device{.threads = 2 + call % 3}));
+      std::this_thread::sleep_for(std::chrono::microseconds(call % 4 * 30));
+    }
+    CHECK(std::ranges::count(values, 8) == count);
+  }
+}
+
+int main() {
+  double_repeatedly(100);
+  {
+    const std::jthread second_caller(double_repeatedly, 100);
+    double_repeatedly(100);
+  }
+  const pid_t child = fork();
+  if (child == 0) {
+    alarm(60);
+    double_repeatedly(10);
+    _exit(0);
+  }
+  int status = -1;
+  CHECK(waitpid(child, &status, 0) == child && status == 0);
+}
