@@ -42,7 +42,7 @@ def _row(requests: int, tokens: int, device: str, speedup: float, longest_prefix
     assert counts == tuple(theirs())
     for mine, other, count in zip(*plans, counts, strict=True):
         assert torch.equal(_sorted_rows(mine[:count]), _sorted_rows(other[:count]))
-    measure = timing.device_time if on_gpu else functools.partial(timing.host_time, calls=10)
+    measure = timing.device_time if on_gpu else functools.partial(timing.host_time, calls=10, repeats=101)
     case = f"{'device' if on_gpu else 'host, unpadded'}, {requests} x {tokens}"
     case += ", after random prefixes" if longest_prefix else ""
     return Row(case, measure(ours), measure(theirs), speedup, bytes_moved=16 * sum(counts))
