@@ -9,8 +9,9 @@ void* plan_rows(const Tensor& plan, int64_t capacity) {
   return plan.expect_dtype(kUInt8).expect_shape({capacity, sizeof(PlanRow)}).expect_contiguous().data();
 }
 
-py::tuple plan(py::handle extend_object, py::handle seq_object, py::handle compress_object,
-               py::handle write_object, py::handle ratio, bool overlap, bool pad, py::handle status_object) {
+py::tuple compress_plans(py::handle extend_object, py::handle seq_object, py::handle compress_object,
+                         py::handle write_object, py::handle ratio, bool overlap, bool pad,
+                         py::handle status_object) {
   Call call;
   const Tensor extend_lens = call.tensor(extend_object, "extend_lens");
   const Tensor seq_lens = call.tensor(seq_object, "seq_lens");
@@ -42,7 +43,7 @@ py::tuple plan(py::handle extend_object, py::handle seq_object, py::handle compr
 }  // namespace
 
 void bind_compress(py::module_& module) {
-  module.def("plan_prefill", plan);
+  module.def("plan_prefill", compress_plans);
   module.attr("PLAN_ROW_BYTES") = sizeof(PlanRow);
   module.attr("PLAN_NEGATIVE_LENGTH") = int{kPlanNegativeLength};
   module.attr("PLAN_EXTEND_PAST_SEQ") = int{kPlanExtendPastSeq};
