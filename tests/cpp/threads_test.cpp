@@ -32,16 +32,33 @@ void double_repeatedly(int calls) {
   }
 }
 
+double seconds_on(clockid_t clock) {
+  timespec time;
+  clock_gettime(clock, &time);
+  return time.tv_sec + time.tv_nsec * 1e-9;
+}
+
+// The caller alone would get every value right too. If no other thread ever works, the alarm ends this.
+void work_until_helped() {
+  const auto others = [] {
+    return seconds_on(CLOCK_PROCESS_CPUTIME_ID) - seconds_on(CLOCK_THREAD_CPUTIME_ID);
+  };
+  std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  alarm(60);
+  for (const double enough = others() + 0.05; others() < enough;) double_repeatedly(1);
+  alarm(0);
+}
+
 int main() {
   double_repeatedly(100);
+  work_until_helped();
   {
     const std::jthread second_caller(double_repeatedly, 100);
     double_repeatedly(100);
   }
   const pid_t child = fork();
   if (child == 0) {
-    alarm(60);
-    double_repeatedly(10);
+    work_until_helped();
     _exit(0);
   }
   int status = -1;

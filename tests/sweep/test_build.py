@@ -1,4 +1,5 @@
 import random
+import tracemalloc
 from array import array
 
 import pytest
@@ -177,6 +178,19 @@ def test_the_last_of_many_nodes_having_two_parents_is_named():
     parents[-2].children["first"] = parents[-1].children["second"] = Node([700])
     with pytest.raises(ValueError, match=r"root\[697\]\['first'\]: it is reached twice"):
         build_verify_plan_radix_sweep(radix_cache=cache("cpu", *parents))
+
+
+def test_many_cycles_through_a_wide_node_take_little_memory():
+    tree = cache("cpu", *(Node([slot]) for slot in range(1, 4000)))
+    for child in list(tree.root_node.children.values())[:512]:
+        child.children["back"] = tree.root_node
+    tracemalloc.start()
+    try:
+        with pytest.raises(ValueError, match="reached twice"):
+            build_verify_plan_radix_sweep(radix_cache=tree)
+        assert tracemalloc.get_traced_memory()[1] < 2**21
+    finally:
+        tracemalloc.stop()
 
 
 def test_bad_arguments_are_named():

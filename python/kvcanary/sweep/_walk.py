@@ -28,20 +28,25 @@ def _read_batch(batch: list[Node]) -> tuple[list[object], list[dict[object, Node
         return values, children, [child for each in children for child in each.values()]
 
 
+def _expect_distinct(some: list[Node], nodes: list[Node]) -> None:
+    if _native.first_repeat(some) >= 0:
+        raise _nodes.reached_twice(nodes[_native.first_repeat(nodes)])
+
+
 def walk_whole(root: Node, *, unlocked_only: bool, check_tokens: bool) -> Forest:
     nodes = [root]
     values: list[object] = []
     child_counts = [1]  # the first is for the root's place
     distinct = 0  # how many of `nodes` are known to be
     while batch := nodes[len(values) : len(values) + _BATCH]:
+        _expect_distinct(batch, nodes)  # or one wide node's children could be listed _BATCH times
         batch_values, children, descendants = _read_batch(batch)
         values += batch_values
         child_counts += map(len, children)
         nodes += descendants
         # At each doubling, so that a cycle cannot run far, and at the end.
         if len(nodes) >= 2 * distinct or len(nodes) == len(values):
-            if (repeat := _native.first_repeat(nodes)) >= 0:
-                raise _nodes.reached_twice(nodes[repeat])
+            _expect_distinct(nodes, nodes)
             distinct = len(nodes)
 
     parents = torch.repeat_interleave(as_tensor(array("q", child_counts))).sub_(1)
