@@ -45,6 +45,9 @@ def described(name, value):
     if inspect.isclass(value):
         members = value.__members__ if issubclass(value, enum.Enum) else vars(value)
         for member in members:
+            # Python 3.10's dataclasses repeat their bases' slots.
+            if any(member in getattr(base, "__slots__", ()) for base in value.__mro__[1:]):
+                continue
             if not member.startswith("_") or (
                 member in ("__init__", "__call__") and inspect.isfunction(members[member])
             ):

@@ -20,6 +20,23 @@ def quick_stop(monkeypatch):
     monkeypatch.setattr(_engine_module("continuous_api"), "gc", SimpleNamespace(collect=lambda: 0))
 
 
+@pytest.fixture(autouse=True)
+def inputs_in_order(monkeypatch):
+    """The engine clears its inputs on the default stream, which its others do not wait for.
+
+    On a busy GPU it then writes to the wrong slots and its tokens vary, guarded or not.
+    """
+    manager = _engine_module("continuous_api").ContinuousBatchingManager
+    original = manager._generation_step
+
+    def step(self):
+        if self.model.device.type == "cuda":
+            torch.cuda.current_stream().synchronize()
+        original(self)
+
+    monkeypatch.setattr(manager, "_generation_step", step)
+
+
 @pytest.fixture
 def graphs_freed():
     """Left to chance, an engine's graph pool could be freed during another test's capture, which aborts."""

@@ -73,7 +73,6 @@ class Run:
         """By turn of the loop: a function to call before it."""
         self.processor = self.guard = None
         spy(self.manager, "_generation_loop_body", self._turn)
-        spy(self.manager, "_generation_step", self._step)
         if OLD_LAYOUT:
             spy(self.manager, "_create_batch_processor", self._zero_cache)
 
@@ -100,13 +99,6 @@ class Run:
             self.synchronized(action)
         self.turns += 1
         return original(processor, **options)
-
-    def _step(self, original):
-        # The engine fills its inputs on the default stream, which its other streams do not wait for. On a busy
-        # GPU its tokens then vary, guarded or not.
-        if self.model.device.type == "cuda":
-            torch.cuda.current_stream().synchronize()
-        original()
 
     def _zero_cache(self, original):
         """5.17's warm-up samples from unwritten slots, and a NaN left in them trips a device-side assert."""
