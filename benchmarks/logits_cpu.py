@@ -1,5 +1,7 @@
 """Softcap and token_logprobs on the CPU, beside torch's own ops on the same threads."""
 
+import statistics
+import time
 from collections.abc import Iterator
 
 import torch
@@ -8,6 +10,17 @@ from benchmarks import timing
 from benchmarks.logits import CAP, VOCAB, random_logits
 from benchmarks.report import Row
 from kvcanary.logits import softcap, softcap_, token_logprobs
+
+
+def _time_after_a_product(work: timing.Work) -> float:
+    """Logits come from a matrix product, which leaves torch's threads spinning."""
+    square, times = torch.rand(512, 512), []
+    for _ in range(51):
+        square.mm(square)
+        start = time.perf_counter()
+        work()
+        times.append((time.perf_counter() - start) * 1e6)
+    return statistics.median(times)
 
 
 def _rows_for(count: int, name: str, dtype: torch.dtype) -> Iterator[Row]:
@@ -34,7 +47,7 @@ def _rows_for(count: int, name: str, dtype: torch.dtype) -> Iterator[Row]:
         # In place, torch rounds to bf16 three times.
         got = ours()
         torch.testing.assert_close(got, theirs(), rtol=3 * torch.finfo(got.dtype).eps, atol=1e-3)
-        times = (timing.host_time(work, calls=max(16 // count, 1), repeats=11) for work in (ours, theirs))
+        times = map(_time_after_a_product, (ours, theirs))
         yield Row(f"{case}, {count} x {VOCAB} {name}", *times, 1, note=f"{torch.get_num_threads()} threads")
 
 

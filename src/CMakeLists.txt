@@ -13,7 +13,7 @@ add_library(kvcanary::kvcanary ALIAS kvcanary)
 target_include_directories(kvcanary PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> PRIVATE .)
 target_compile_definitions(kvcanary PRIVATE KVC_VERSION="${PROJECT_VERSION}"
                                             KVC_WITH_CUDA=$<BOOL:${KVCANARY_WITH_CUDA}>)
-target_link_libraries(kvcanary PRIVATE Threads::Threads)
+target_link_libraries(kvcanary PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_compile_features(kvcanary INTERFACE cxx_std_17)
 # Only the API is exported: a visible static CUDA runtime would stand in for the one that torch loads.
 # nodelete: the worker threads outlive any dlclose.

@@ -1,5 +1,6 @@
 #include "common/parallel.h"
 
+#include <dlfcn.h>
 #include <pthread.h>
 
 #include <atomic>
@@ -101,17 +102,40 @@ class Pool {
   int workers_ = 0;
 };
 
-// Never destroyed, since its threads never end. A forked child has none of them, so it starts afresh.
-Pool& shared_pool() {
-  static Pool* pool = (pthread_atfork(nullptr, nullptr, [] { pool = new Pool; }), new Pool);
-  return *pool;
-}
+// The program's OpenMP runtime, if it has loaded one. LLVM's and Intel's have GCC's entry point too.
+class HostTeam {
+ public:
+  // Whether it ran the job. Asking for another size than the team's would end or start its threads.
+  bool run(Job& job, int threads) const {
+    if (!parallel_ || !size_ || size_() != threads) return false;
+    parallel_([](void* erased) { static_cast<Job*>(erased)->work(); }, &job, threads, 0);
+    return true;
+  }
+
+ private:
+  using Parallel = void(void (*body)(void*), void* argument, unsigned threads, unsigned flags);
+  Parallel* parallel_ = reinterpret_cast<Parallel*>(dlsym(RTLD_DEFAULT, "GOMP_parallel"));
+  int (*size_)() = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "omp_get_max_threads"));
+};
+
+// A forked child has none of its parent's threads. It gets a new pool, and keeps off OpenMP, which would wait
+// for them. A pool is never destroyed, since its threads never end.
+Pool* pool = new Pool;
+bool forked = false;
+[[maybe_unused]] const int fork_handler = pthread_atfork(nullptr, nullptr, [] {
+  pool = new Pool;
+  forked = true;
+});
 
 }  // namespace
 
-void run_on_pool(int threads, int64_t count, int64_t grain, RangeFunction function, const void* body) {
+void run_on_threads(int threads, int64_t count, int64_t grain, RangeFunction function, const void* body) {
   Job job{count, grain, function, body};
-  shared_pool().run(job, int(std::min<int64_t>(threads, ceil_div(count, grain))) - 1);
+  if (!forked) {
+    static const HostTeam team;
+    if (team.run(job, threads)) return;
+  }
+  pool->run(job, int(std::min<int64_t>(threads, ceil_div(count, grain))) - 1);
 }
 
 }  // namespace kvcanary
