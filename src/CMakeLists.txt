@@ -14,6 +14,8 @@ target_include_directories(kvcanary PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DI
 target_compile_definitions(kvcanary PRIVATE KVC_VERSION="${PROJECT_VERSION}"
                                             KVC_WITH_CUDA=$<BOOL:${KVCANARY_WITH_CUDA}>)
 target_link_libraries(kvcanary PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
+# Changes no result. Without it, GCC vectorises a loop that chooses between floats only for AVX-512.
+target_compile_options(kvcanary PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math>)
 target_compile_features(kvcanary INTERFACE cxx_std_17)
 # Only the API is exported: a visible static CUDA runtime would stand in for the one that torch loads.
 # nodelete: the worker threads outlive any dlclose.

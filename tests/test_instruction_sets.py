@@ -1,4 +1,4 @@
-"""The tests marked `every_isa` run again on the CPU paths that this machine would not choose."""
+"""The CPU paths that this machine would not choose. Tests marked `every_isa` run again on each."""
 
 import os
 import subprocess
@@ -28,3 +28,9 @@ def test_a_narrower_instruction_set_is_as_good(isa, folder):
     ]
     run = subprocess.run(command, env={**os.environ, "KVCANARY_CPU_ISA": isa}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout
+
+
+def test_the_cap_is_vectorised_without_avx512():
+    """Only the cap divides floats in a loop, and only the baseline's code spells that without a `v`."""
+    library = Path(_native.__file__).parent / "lib/libkvcanary.so"
+    assert "\tdivps " in subprocess.check_output(["objdump", "--disassemble", library], text=True)
