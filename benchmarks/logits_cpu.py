@@ -1,7 +1,5 @@
 """Softcap and token_logprobs on the CPU, beside torch's own ops on the same threads."""
 
-import statistics
-import time
 from collections.abc import Iterator
 
 import torch
@@ -12,21 +10,12 @@ from benchmarks.report import Row
 from kvcanary.logits import softcap, softcap_, token_logprobs
 
 
-def _time_after_a_product(work: timing.Work) -> float:
-    """Logits come from a matrix product, which leaves torch's threads spinning."""
-    square, times = torch.rand(512, 512), []
-    for _ in range(51):
-        square.mm(square)
-        start = time.perf_counter()
-        work()
-        times.append((time.perf_counter() - start) * 1e6)
-    return statistics.median(times)
-
-
 def _rows_for(count: int, name: str, dtype: torch.dtype) -> Iterator[Row]:
     x, targets = random_logits(count, dtype, "cpu"), torch.randint(VOCAB, (count, 1))
     mine, other = x.clone(), x.clone()
     out, wide = torch.empty(2, count, VOCAB)
+    # Logits come from a matrix product, which leaves torch's threads spinning.
+    square = torch.rand(512, 512)
 
     def torch_softcap() -> torch.Tensor:
         return torch.div(x if dtype == wide.dtype else wide.copy_(x), CAP, out=wide).tanh_().mul_(CAP)
@@ -47,7 +36,7 @@ def _rows_for(count: int, name: str, dtype: torch.dtype) -> Iterator[Row]:
         # In place, torch rounds to bf16 three times.
         got = ours()
         torch.testing.assert_close(got, theirs(), rtol=3 * torch.finfo(got.dtype).eps, atol=1e-3)
-        times = map(_time_after_a_product, (ours, theirs))
+        times = (timing.host_time(work, 1, 51, before=lambda: square.mm(square)) for work in (ours, theirs))
         yield Row(f"{case}, {count} x {VOCAB} {name}", *times, 1, note=f"{torch.get_num_threads()} threads")
 
 

@@ -42,13 +42,17 @@ def device_time(work: Work, repeats: int = 51) -> float:
     return statistics.median(replay_times(work, repeats))
 
 
-def host_time(work: Work, calls: int = 100, repeats: int = 21) -> float:
-    """The median wall time of one call, in bursts too short to fill the GPU's launch queue."""
+def host_time(work: Work, calls: int = 100, repeats: int = 21, before: Work = lambda: None) -> float:
+    """The median wall time of one call, in bursts too short to fill the GPU's launch queue.
+
+    `before` runs ahead of each burst, untimed.
+    """
     work()
     means = []
     for _ in range(repeats):
         if torch.cuda.is_initialized():
             torch.cuda.synchronize()
+        before()
         start = time.perf_counter()
         for _ in range(calls):
             work()
