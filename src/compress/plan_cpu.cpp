@@ -101,6 +101,7 @@ KVC_HD char* append_block(char* plan, const Rules& rules, const Block& block, co
                           uint32_t step) {
   alignas(64) PlanRow first[kBlockRequests];
   const int requests = block.requests, eager = runs.followed_by(kEager, requests);
+  // A loop of its own: fused with the one that finds the runs, GCC stores the columns one at a time.
   for (int i = 0; i < requests; ++i)
     first[i] =
         rules.row({block.first_batch_id + i, block.first_ragged_id[i], block.prefix[i]}, runs.first_token[i]);
