@@ -1,7 +1,7 @@
 // Validates the arguments of the calls that run on a device, and sends them to its back end.
 #include <cinttypes>
 
-#include "canary/verify.h"
+#include "common/verify_plan.h"
 #include "guard/calls.h"
 #include "guard/handle.h"
 
@@ -91,11 +91,7 @@ Status guard_record(Guard* guard, const Batch& batch, const Device& device) {
 }
 
 Status guard_sweep(Guard* guard, const VerifyParams& given, const Device& device) {
-  return run(guard, device, [&](auto calls) {
-    const VerifyParams plan = upgraded(given);
-    kvcanary::validate(plan);
-    calls.sweep(plan);
-  });
+  return run(guard, device, [&](auto calls) { calls.sweep(validated_plan(given)); });
 }
 
 Status guard_audit_slots(Guard* guard, const SlotList& slots, bool part_full, const Device& device) {

@@ -1,7 +1,7 @@
 // Reads an engine's batch, trusting none of its values.
 #pragma once
 
-#include "canary/window_map.h"
+#include "digest/window_map.h"
 #include "guard/state.h"
 
 namespace kvcanary::guard {

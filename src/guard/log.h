@@ -2,8 +2,8 @@
 // no wait. A table on the device turns a repeat into a count.
 #pragma once
 
-#include "canary/record.h"
 #include "common/atomics.h"
+#include "digest/record.h"
 #include "kvcanary/guard.h"
 
 namespace kvcanary::guard {

@@ -1,7 +1,7 @@
 // Runs passes and hashing jobs on the GPU.
 #pragma once
 
-#include "canary/hash.cuh"
+#include "digest/hash.cuh"
 #include "guard/state.h"
 
 namespace kvcanary::guard {

@@ -1,8 +1,8 @@
 // Runs passes and hashing jobs on the CPU.
 #pragma once
 
-#include "canary/hash_cpu.h"
 #include "common/parallel.h"
+#include "digest/hash_cpu.h"
 #include "guard/state.h"
 
 namespace kvcanary::guard {

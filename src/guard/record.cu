@@ -1,4 +1,4 @@
-#include "canary/chain.cuh"
+#include "digest/chain.cuh"
 #include "guard/calls.h"
 #include "guard/passes.cuh"
 #include "guard/write_rules.h"

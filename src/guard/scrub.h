@@ -28,8 +28,9 @@ KVC_HD bool is_due(const State& state, uint32_t due, uint32_t visits) {
 // so that a slot which is soon rewritten is not always missed.
 KVC_HD void schedule_first_scrub(const State& state, int64_t slot) {
   const bool short_lived = state.window && uint32_t(state.window) < state.scrub_period;
-  const uint32_t phase =
-      scrub_phase(state.control->call << 32 | slot, short_lived ? state.window : state.scrub_period);
+  const uint32_t phase = uint32_t((mix(state.control->call << 28 | slot / 16) >> 32) *
+                                      (short_lived ? state.window : state.scrub_period) >>
+                                  32);
   state.due[slot] = uint32_t(*state.clock_of(slot)) + 1 + phase;
 }
 

@@ -1,7 +1,7 @@
 // The calls that take lists of slots. Include passes_cpu.h or passes.cuh first, then instantiate SlotCalls.
 #pragma once
 
-#include "canary/verify.h"
+#include "common/verify_plan.h"
 #include "guard/calls.h"
 #include "guard/read_rules.h"
 
@@ -68,6 +68,9 @@ struct PublishStats {
   KVC_HD void operator()(const State& state, int64_t) const { state.publish_stats(); }
 };
 
+// How a plan names a slot that has been evicted.
+constexpr int64_t kEvicted = 0;
+
 struct ClaimEntry {
   VerifyParams plan;
   KVC_HD void operator()(const State& state, int64_t entry) const {
@@ -92,12 +95,12 @@ struct CheckEntry {
       return state.report({false, 0, position, -1}, finding(kRange, state.num_slots, slot));
     }
     // A window's map sends evicted slots to slot 0 or a reserved page, and an evicted predecessor to slot 0.
-    if (state.window && (slot == kPaddingSlot || state.records[slot].position == kReservedMark))
+    if (state.window && (slot == kEvicted || state.records[slot].position == kReservedMark))
       return state.skip_slot();
     Finding result =
         check_record(state, slot,
                      {position, plan.expected_tokens ? plan.expected_tokens[entry] : kUnknownToken,
-                      previous == kPaddingSlot ? -1 : previous, nullptr});
+                      previous == kEvicted ? -1 : previous, nullptr});
     if (previous >= state.num_slots) result.add(kRange, state.num_slots, previous);
     state.report({false, 0, position, slot}, result);
   }

@@ -5,8 +5,8 @@
 // which lives on the device, so nothing is ever cleared and a replayed graph moves on like an eager call.
 #pragma once
 
-#include "canary/layout.h"
 #include "common/divisor.h"
+#include "digest/layout.h"
 #include "guard/log.h"
 
 namespace kvcanary::guard {

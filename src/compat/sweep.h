@@ -1,9 +1,9 @@
 // The rules of canary_expand_runs and canary_map_slots.
 #pragma once
 
-#include "canary/verify.h"
-#include "canary/window_map.h"
 #include "common/backend.h"
+#include "compat/verify.h"
+#include "digest/window_map.h"
 #include "kvcanary/plan.h"
 
 namespace kvcanary {

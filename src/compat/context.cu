@@ -1,5 +1,5 @@
-#include "canary/context.h"
 #include "common/launch.cuh"
+#include "compat/context.h"
 
 namespace kvcanary {
 namespace {

@@ -40,10 +40,4 @@ KVC_HD uint64_t anchor(int64_t identity = 0) { return mix(0xC0FFEE1234567890ull 
 // Wraps, since a position may be any value.
 KVC_HD int64_t next_position(int64_t position) { return int64_t(uint64_t(position) + 1); }
 
-// Spreads slots over [0, period), so that those written together do not come due together. Neighbours share
-// a phase, which keeps their reads together.
-KVC_HD uint32_t scrub_phase(int64_t slot, uint32_t period) {
-  return uint32_t((mix(uint64_t(slot) / 16) >> 32) * period >> 32);
-}
-
 }  // namespace kvcanary

@@ -1,17 +1,18 @@
 // The rules of canary_verify.
 #pragma once
 
-#include "canary/context.h"
+#include "common/verify_plan.h"
+#include "compat/context.h"
 
 namespace kvcanary {
 
 // SGLang's padding slot, which is also where its window map sends evicted slots.
 constexpr int64_t kPaddingSlot = 0;
 
-void validate(const VerifyParams& plan);
-
-KVC_HD int64_t entries_to_verify(const VerifyParams& plan) {
-  return *plan.enable ? clamped<int64_t>(*plan.num_valid, 0, plan.capacity) : 0;
+// Spreads slots over [0, period), so that those written together do not come due together. Neighbours share
+// a phase, which keeps their reads together.
+KVC_HD uint32_t scrub_phase(int64_t slot, uint32_t period) {
+  return uint32_t((mix(uint64_t(slot) / 16) >> 32) * period >> 32);
 }
 
 // The slot whose bytes this entry hashes, or -1. It counts as a visit for the scrub, so ask once per entry.

@@ -1,4 +1,4 @@
-#include "canary/sweep.h"
+#include "compat/sweep.h"
 
 #include "common/parallel.h"
 #include "common/region.h"

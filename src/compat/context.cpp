@@ -1,4 +1,4 @@
-#include "canary/context.h"
+#include "compat/context.h"
 
 #include <cinttypes>
 

@@ -1,8 +1,8 @@
 // The rules of canary_plan.
 #pragma once
 
-#include "canary/window_map.h"
 #include "common/backend.h"
+#include "digest/window_map.h"
 #include "kvcanary/plan.h"
 
 namespace kvcanary {

@@ -4,8 +4,8 @@
 #include <algorithm>
 #include <array>
 
-#include "canary/layout.h"
-#include "canary/record.h"
+#include "digest/layout.h"
+#include "digest/record.h"
 
 namespace kvcanary {
 

@@ -2,8 +2,8 @@
 // two can run side by side.
 #pragma once
 
-#include "canary/context.h"
-#include "canary/window_map.h"
+#include "compat/context.h"
+#include "digest/window_map.h"
 
 namespace kvcanary {
 

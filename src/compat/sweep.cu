@@ -1,5 +1,5 @@
-#include "canary/sweep.h"
 #include "common/launch.cuh"
+#include "compat/sweep.h"
 
 namespace kvcanary {
 namespace {

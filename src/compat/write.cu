@@ -1,7 +1,7 @@
-#include "canary/chain.cuh"
-#include "canary/hash.cuh"
-#include "canary/ring.cuh"
-#include "canary/write.h"
+#include "compat/ring.cuh"
+#include "compat/write.h"
+#include "digest/chain.cuh"
+#include "digest/hash.cuh"
 
 namespace kvcanary {
 namespace {

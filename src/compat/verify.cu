@@ -1,6 +1,6 @@
-#include "canary/hash.cuh"
-#include "canary/ring.cuh"
-#include "canary/verify.h"
+#include "compat/ring.cuh"
+#include "compat/verify.h"
+#include "digest/hash.cuh"
 
 namespace kvcanary {
 namespace {

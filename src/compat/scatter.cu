@@ -1,5 +1,5 @@
-#include "canary/scatter.h"
 #include "common/launch.cuh"
+#include "compat/scatter.h"
 
 namespace kvcanary {
 namespace {

@@ -2,8 +2,8 @@
 // the three mixes of each link is kept off that path.
 #pragma once
 
-#include "canary/record.h"
 #include "common/launch.cuh"
+#include "digest/record.h"
 
 namespace kvcanary {
 

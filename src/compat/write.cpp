@@ -1,9 +1,9 @@
-#include "canary/write.h"
+#include "compat/write.h"
 
 #include <cinttypes>
 
-#include "canary/hash_cpu.h"
 #include "common/parallel.h"
+#include "digest/hash_cpu.h"
 
 namespace kvcanary {
 namespace {

@@ -1,10 +1,10 @@
 // A validated CanaryContext, as the verify and write kernels take it.
 #pragma once
 
-#include "canary/layout.h"
-#include "canary/record.h"
 #include "common/atomics.h"
 #include "common/backend.h"
+#include "digest/layout.h"
+#include "digest/record.h"
 #include "kvcanary/canary.h"
 
 namespace kvcanary {

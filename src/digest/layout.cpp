@@ -1,4 +1,4 @@
-#include "canary/layout.h"
+#include "digest/layout.h"
 
 #include <cinttypes>
 

@@ -1,4 +1,4 @@
-#include "canary/scatter.h"
+#include "compat/scatter.h"
 
 #include "common/region.h"
 

@@ -1,9 +1,7 @@
-#include "canary/verify.h"
+#include "compat/verify.h"
 
-#include <cinttypes>
-
-#include "canary/hash_cpu.h"
 #include "common/parallel.h"
+#include "digest/hash_cpu.h"
 
 namespace kvcanary {
 namespace {
@@ -39,19 +37,9 @@ void verify(Cpu cpu, const Context& context, const VerifyParams& plan) {
 
 }  // namespace
 
-void validate(const VerifyParams& plan) {
-  KVC_REQUIRE(plan.capacity >= 0, "capacity: expected a count, got %" PRId64, plan.capacity);
-  KVC_REQUIRE(plan.capacity == 0 || (plan.slots && plan.expected_positions && plan.previous_slots),
-              "slots, expected_positions and previous_slots: expected memory, got null");
-  KVC_REQUIRE(plan.num_valid && plan.enable, "num_valid and enable: expected memory, got null");
-  KVC_REQUIRE(plan.scrub_period >= 1 && plan.scrub_period <= INT32_MAX,
-              "scrub_period: expected 1 to 2^31 - 1, got %" PRId64, plan.scrub_period);
-}
-
 Status canary_verify(const CanaryContext& context, const VerifyParams& params, const Device& device) {
   return at_boundary([&] {
-    const VerifyParams plan = upgraded(params);
-    validate(plan);
+    const VerifyParams plan = validated_plan(params);
     dispatch(device, [&](auto backend) { verify(backend, make_context(backend, context), plan); });
   });
 }

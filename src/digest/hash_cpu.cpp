@@ -1,4 +1,4 @@
-#include "canary/hash_cpu.h"
+#include "digest/hash_cpu.h"
 
 #include <cstring>
 

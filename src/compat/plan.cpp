@@ -1,4 +1,4 @@
-#include "canary/plan.h"
+#include "compat/plan.h"
 
 #include "common/parallel.h"
 #include "common/region.h"

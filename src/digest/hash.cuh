@@ -2,8 +2,8 @@
 // a block takes a tile of slots with all their sources.
 #pragma once
 
-#include "canary/record.h"
-#include "canary/staging.cuh"
+#include "digest/record.h"
+#include "digest/staging.cuh"
 
 namespace kvcanary {
 

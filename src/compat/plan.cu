@@ -2,8 +2,8 @@
 // entries. A batch is small beside its entries, and all blocks but the first find it in L2.
 #include <cub/block/block_scan.cuh>
 
-#include "canary/plan.h"
 #include "common/launch.cuh"
+#include "compat/plan.h"
 
 namespace kvcanary {
 namespace {

@@ -4,8 +4,8 @@
 // instruction. So the lanes fetch every row together, coalesced, and then each reads its own.
 #pragma once
 
-#include "canary/layout.h"
 #include "common/launch.cuh"
+#include "digest/layout.h"
 
 namespace kvcanary {
 

@@ -1,8 +1,8 @@
 // Appends a warp's violations to the ring in lane order.
 #pragma once
 
-#include "canary/context.h"
 #include "common/launch.cuh"
+#include "compat/context.h"
 
 namespace kvcanary {
 
