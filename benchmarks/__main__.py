@@ -15,6 +15,7 @@ from benchmarks import report, timing
 SUITES: dict[str, bool] = {
     "canary": True,
     "startup": True,
+    "step": True,
     "always_on": True,
     "serving": True,
     "cpu_hashing": False,

@@ -1,6 +1,7 @@
 """How every figure is taken. All times are microseconds."""
 
 import functools
+import itertools
 import statistics
 import time
 from collections.abc import Callable
@@ -15,10 +16,10 @@ def _larger_than_l2() -> torch.Tensor:
     return torch.rand(2**27, device="cuda")
 
 
-def capture(work: Work) -> torch.cuda.CUDAGraph:
+def capture(work: Work, pool: tuple[int, int] | None = None) -> torch.cuda.CUDAGraph:
     work()
     graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
+    with torch.cuda.graph(graph, pool):
         work()
     return graph
 
@@ -40,6 +41,32 @@ def replay_times(work: Work, repeats: int) -> list[float]:
 
 def device_time(work: Work, repeats: int = 51) -> float:
     return statistics.median(replay_times(work, repeats))
+
+
+def added_time(
+    work: Work, baseline: Work, precision: float, most_seconds: float = 8
+) -> tuple[float, float, float]:
+    """What a graph of `work` takes beyond one of `baseline`, the standard error of that, and the baseline's time.
+
+    They take turns, in the order ABBA, which cancels a drifting clock, until the error is under `precision`.
+    """
+    pool = torch.cuda.graph_pool_handle()
+    graphs = capture(work, pool), capture(baseline, pool)
+    differences: list[float] = []
+    deadline = time.monotonic() + most_seconds
+    while True:
+        order = [1] + [0, 1, 1, 0] * 4  # the first keeps the GPU busy while the rest are launched
+        events = [torch.cuda.Event(enable_timing=True) for _ in order]
+        for index, event in zip(order, events, strict=True):
+            graphs[index].replay()
+            event.record()
+        torch.cuda.synchronize()
+        times = [start.elapsed_time(end) * 1000 for start, end in itertools.pairwise(events)]
+        differences += [(times[i] + times[i + 3] - times[i + 1] - times[i + 2]) / 2 for i in range(0, 16, 4)]
+        low, middle, high = statistics.quantiles(differences)
+        error = 0.93 * (high - low) / len(differences) ** 0.5  # of a median, from the quartiles
+        if (len(differences) >= 32 and error < precision) or time.monotonic() > deadline:
+            return middle, error, times[1]
 
 
 def host_time(work: Work, calls: int = 100, repeats: int = 21, before: Work = lambda: None) -> float:

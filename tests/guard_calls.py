@@ -44,3 +44,22 @@ def reading(device, *requests, **fields):
 
 def summary(violations):
     return [(v.reasons, v.request, v.position, v.slot, v.sources) for v in violations]
+
+
+def without_new_tokens(batch):
+    """`batch`, made fit for a step that only reads."""
+    nothing = batch.prefix_lens[:0]
+    batch.tokens = batch.positions = batch.slots = nothing
+    batch.query_starts = nothing.new_zeros(len(batch.prefix_lens) + 1)
+    return batch
+
+
+def verdict(guard, batch, forward=lambda: None, audit=None):
+    if batch.tokens is None:
+        without_new_tokens(batch)
+    if audit is not None:
+        audit = torch.tensor(audit, device=batch.prefix_lens.device)
+    with guard.step(batch, audit=audit) as step:
+        forward()
+    step.done()
+    return step.verdict()

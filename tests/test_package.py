@@ -20,8 +20,8 @@ def test_importing_the_package_needs_only_torch():
     assert loaded - set(sys.stdlib_module_names) == {"kvcanary"}
 
 
-# Users get these from `connect` and `attach`.
-NOT_FOR_USERS = ("Server.__init__", "EngineGuard.__init__")
+# Users get these from `connect`, `attach` and `Guard.step`.
+NOT_FOR_USERS = ("Step.__init__", "Server.__init__", "EngineGuard.__init__")
 
 
 def parameters(function):

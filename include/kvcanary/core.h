@@ -1,8 +1,9 @@
 // What every kvcanary call shares: status codes, the device to run on, and facts about the build.
 //
-// No call allocates device memory or waits for a stream, so all of them can be captured in a CUDA graph.
-// A struct that starts with `struct_size` may gain fields at its end; leave that member at its default, and
-// do not clear such a struct with memset. The other structs never change.
+// No call allocates device memory, and only guard_step_verdict and guard_destroy wait for a GPU. All that
+// take a Device can be captured in a CUDA graph, except guard_create and guard_move_sources. A struct that
+// starts with `struct_size` may gain fields at its end; leave that member at its default, and do not clear
+// such a struct with memset. The other structs never change.
 #pragma once
 
 #include <stdint.h>
@@ -17,6 +18,7 @@ enum class [[nodiscard]] Status : int32_t {
   kUnavailable = 2,  // a CPU-only build, no driver, or no code for this GPU
   kCudaError = 3,
   kInternalError = 4,
+  kOutOfOrder = 5,  // such as a call on a Guard in the middle of its step
 };
 
 // Why this thread's latest failed call failed. Valid until its next failure.

@@ -1,7 +1,7 @@
 // The Guard: checks a paged KV cache from an engine's own block table. docs/guard.md is its manual.
 //
 // Calls that take a Device must be ordered, by one stream or by events. guard_next_violation and guard_stats
-// may run beside them, on one thread at a time.
+// may run beside them, on one thread at a time, and so may guard_step_verdict for each step.
 #pragma once
 
 #include "kvcanary/canary.h"
@@ -30,10 +30,14 @@ struct GuardConfig {
 // log, in host memory (for CUDA, pinned and mapped).
 KVCANARY_API Status guard_sizes(const GuardConfig& config, int64_t* state_bytes, int64_t* log_bytes);
 
-// Initialises both blocks. This is the one call that cannot be captured in a graph.
+// Initialises both blocks. It cannot be captured in a graph.
 KVCANARY_API Status guard_create(const GuardConfig& config, void* state, void* log, const Device& device,
                                  Guard** guard);
+// Waits for the Guard's steps.
 KVCANARY_API void guard_destroy(Guard* guard);
+
+// For a cache that is now at other addresses, with the same shapes and bytes. It cannot be captured either.
+KVCANARY_API Status guard_move_sources(Guard* guard, const Source* sources, const Device& device);
 
 // A vector or matrix of int32 or int64 on the device. Strides are in elements.
 struct Indices {
@@ -63,11 +67,47 @@ struct Batch {
   Indices parents = {};      // [T], counted from the request's first new token; -1 is its last cached one
   Indices ring_starts = {};  // [R], the cell that holds the oldest position in the window
   Indices window_map = {};   // [window_map_size], from the batch's slots to this cache's
+  // [R]: each request's row in block_table, history and identities, which then have `num_rows` rows.
+  Indices rows = {};
+  int64_t num_rows = 0;
 };
 
 KVCANARY_API Status guard_verify(Guard* guard, const Batch& batch, const Device& device);
 KVCANARY_API Status guard_record(Guard* guard, const Batch& batch, const Device& device);
 KVCANARY_API Status guard_audit(Guard* guard, const Batch& batch, const Device& device);
+
+// One step of the engine. On a GPU its work runs on a stream of the Guard's own, beside the caller's.
+struct Step;
+
+// Before the forward. `audit` is null, or [R] bytes on the device: non-zero for a request whose every byte is
+// to be checked. Until guard_step_end, the Guard takes no other call that has a Device.
+KVCANARY_API Status guard_step_begin(Guard* guard, const Batch& batch, const uint8_t* audit,
+                                     const Device& device, Step** step);
+// After the forward. If that failed, pass false: the new tokens' slots are then left without a record.
+KVCANARY_API Status guard_step_end(Step* step, bool forward_ran, const Device& device);
+// Makes the device's stream wait for the step. Call it before the batch's memory or the cache changes again.
+KVCANARY_API Status guard_step_done(Step* step, const Device& device);
+
+struct DamagedRequest {
+  int64_t request, position, last_good_step;
+};
+
+// Its arrays are sorted, and last until the next guard_step_verdict or guard_step_release of that step.
+struct Verdict {
+  uint64_t struct_size = sizeof(Verdict);
+  int64_t step = 0;
+  int64_t ok = 0;
+  const DamagedRequest* requests = nullptr;
+  int64_t num_requests = 0;
+  const int64_t* pages = nullptr;
+  int64_t num_pages = 0;
+  int64_t captured = 0;  // non-zero: the step is in a graph, and the next replay brings a new verdict
+};
+
+// Waits for the step's checks. In a graph, the verdict covers every replay since the last one was read.
+KVCANARY_API Status guard_step_verdict(Step* step, Verdict* verdict);
+// Hands the step back for reuse, after ending it and making it done if need be. Do so before guard_destroy.
+KVCANARY_API void guard_step_release(Step* step);
 
 // Audits the entries of a plan, such as one for every slot of a prefix tree. Its scrub fields are not used.
 KVCANARY_API Status guard_sweep(Guard* guard, const VerifyParams& plan, const Device& device);
@@ -78,6 +118,8 @@ struct SlotList {
   Indices indices = {};
   int64_t count = 0;
   int64_t are_pages = 0;
+  // For both halves of a copy within one Guard. Its rows then suit nothing else, and no KV bytes are read.
+  int64_t same_guard = 0;
 };
 
 // Hashes the slots that have a record. With `part_full`, only a page's first slot must have one.
@@ -91,6 +133,20 @@ constexpr int64_t kGuardRowHeadWords = 5;
 KVCANARY_API Status guard_gather(Guard* guard, const SlotList& slots, uint64_t* rows, const Device& device);
 KVCANARY_API Status guard_scatter(Guard* guard, const SlotList& slots, const uint64_t* rows,
                                   const Device& device);
+
+// Violations that the caller has taken from the log, as guard_affected needs them.
+struct Reported {
+  uint64_t struct_size = sizeof(Reported);
+  Indices slots = {};  // [num_slots]
+  int64_t num_slots = 0;
+  Indices positions = {};  // [R]: the first suspect position of a request that one names, else -1
+  int64_t first_step = 0;  // the earliest one's. What the log has dropped since then counts too
+};
+
+// What to drop after those violations, as the verdict of a step that has ended. Its last_good_steps are 0.
+// The batch may have query_starts and num_tokens without the new tokens themselves.
+KVCANARY_API Status guard_affected(Guard* guard, const Batch& batch, const Reported& reported,
+                                   const Device& device, Step** step);
 
 enum Reason : uint32_t {
   kBytes = 1 << 0,
@@ -119,6 +175,8 @@ struct Violation {
   int64_t count = 0;
   int64_t expected = 0;
   int64_t found = 0;
+  int64_t last_good_step = -1;  // for kBytes: the last step after whose forward they were seen intact
+  uint64_t key = 0;             // the same for every repeat of one violation
 };
 
 // Takes the oldest violation that has reached the host, and never waits. `source_bits`, if not null, receives
@@ -139,6 +197,8 @@ struct GuardStats {
   int64_t violations_found = 0;
   int64_t violations_dropped = 0;
   int64_t slots_recorded_blank = 0;  // all zeros in every source, as in memory that the engine does not write
+  // Non-zero where rows are too short to keep whole digests for. guard_gather then hashes the slots' bytes.
+  int64_t keeps_tags = 0;
 };
 
 // guard_stats never waits: it reads the host's copy of the counters, which a GPU refreshes every few calls,

@@ -4,7 +4,19 @@ from kvcanary import _native
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._identity import identity
-from kvcanary.guard._results import Affected, CorruptionError, Reason, Stats, Violation
+from kvcanary.guard._results import Affected, CorruptionError, Reason, Stats, Verdict, Violation
+from kvcanary.guard._step import Step
 
-__all__ = ["Affected", "Batch", "CorruptionError", "Guard", "Reason", "Stats", "Violation", "identity"]
+__all__ = [
+    "Affected",
+    "Batch",
+    "CorruptionError",
+    "Guard",
+    "Reason",
+    "Stats",
+    "Step",
+    "Verdict",
+    "Violation",
+    "identity",
+]
 __version__ = _native.version()

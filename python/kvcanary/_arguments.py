@@ -35,11 +35,17 @@ def expect_number(value: object, name: str) -> None:
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
 
 
+def _index(value: int) -> int:
+    if isinstance(value, bool) or (isinstance(value, Tensor) and value.dtype == torch.bool):
+        raise TypeError("a bool is not an index")
+    return operator.index(value)
+
+
 def integers(values: Tensor | Iterable[int], name: str) -> Tensor:
     """An int64 vector, on the device of `values` or the CPU."""
     if not isinstance(values, Tensor):
         try:
-            return torch.tensor([operator.index(value) for value in values], dtype=torch.int64, device="cpu")
+            return torch.tensor([_index(value) for value in values], dtype=torch.int64, device="cpu")
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: expected a tensor or a sequence of int64 values ({error})") from None
     if values.dtype not in (torch.int32, torch.int64):

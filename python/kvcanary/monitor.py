@@ -20,7 +20,7 @@ __all__ = ["JsonLines", "PrometheusCollector"]
 _FORMAT_VERSION = 1
 
 _METRIC_HELP = {
-    "steps": "Calls of verify.",
+    "steps": "Steps, and calls of verify.",
     "slots_recorded": "New tokens recorded.",
     "slots_checked": "Records compared.",
     "slots_skipped": "Slots that had nothing to compare.",
@@ -32,6 +32,15 @@ _METRIC_HELP = {
 }
 
 
+def _ends_mid_line(path: str) -> bool:
+    """As a write to a full disk leaves it. The next line must not be glued to that one."""
+    if not os.path.isfile(path) or not os.path.getsize(path) or not os.access(path, os.R_OK):
+        return False
+    with open(path, "rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read() != b"\n"
+
+
 class JsonLines:
     """An `on_violation` that appends one JSON object a line to a file or a text stream."""
 
@@ -41,21 +50,25 @@ class JsonLines:
         expect_integer(rank, "rank", 0)
         self._target = os.path.abspath(target) if isinstance(target, str | os.PathLike) else target
         self._rank = int(rank)
+        self._torn = False
         self._write("")  # a bad path should fail now, not at the first violation
 
     def __call__(self, violation: Violation) -> None:
         head = {"format_version": _FORMAT_VERSION, "time": time.time(), "rank": self._rank}
         fields = dataclasses.asdict(violation) | {"reasons": reason_names(violation.reasons)}
+        del fields["last_good_step"], fields["key"]  # version 1 has neither
         self._write(json.dumps(head | fields) + "\n")
 
     def _write(self, line: str) -> None:
         if isinstance(self._target, str):
             # Opened for each line, so that log rotation needs no signal and ranks can share a file.
             with open(self._target, "a", encoding="utf-8") as file:
-                file.write(line)
+                file.write("\n" * (bool(line) and _ends_mid_line(self._target)) + line)
         else:
-            self._target.write(line)
+            torn, self._torn = self._torn, True
+            self._target.write("\n" * torn + line)
             self._target.flush()
+            self._torn = False
 
 
 class PrometheusCollector:

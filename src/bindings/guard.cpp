@@ -1,115 +1,125 @@
 #include "kvcanary/guard.h"
 
 #include <memory>
-#include <mutex>
 #include <vector>
 
 #include "canary.h"
-#include "guard_arguments.h"
+#include "guard_step.h"
 
 namespace kvcanary::bindings {
 namespace {
 
 class GuardObject {
  public:
-  // `allocate(device, state_bytes, log_bytes)` returns those two uint8 tensors.
   GuardObject(const py::dict& named, const py::sequence& reserved, py::handle scrub_period, py::handle window,
               py::handle ring_size, py::handle log_capacity, bool check_padding, bool check_stale_bytes,
               const py::function& allocate) {
-    Call call;
-    std::vector<std::string> names;
-    names.reserve(named.size());
-    std::vector<Source> sources;
-    for (const auto& [name, object] : named) {
-      const Tensor tensor =
-          call.tensor(object, names.emplace_back("source " + std::string(py::repr(name))).c_str());
-      const Source& source = sources.emplace_back(read_view(tensor));
-      if (source.num_pages != sources[0].num_pages || source.page_size != sources[0].page_size) {
-        tensor.refuse("shape [" + std::to_string(sources[0].num_pages) + ", " +
-                          std::to_string(sources[0].page_size) + ", ...], like " + names[0],
-                      tensor.shape_text());
-      }
-    }
     std::vector<int64_t> pages;
     for (py::handle page : reserved) pages.push_back(integer(page, "reserved_pages"));
-    const GuardConfig config = {.sources = sources.data(),
-                                .num_sources = int64_t(sources.size()),
-                                .reserved_pages = pages.data(),
+    const GuardConfig config = {.reserved_pages = pages.data(),
                                 .num_reserved_pages = int64_t(pages.size()),
-                                .scrub_period = integer(scrub_period, "scrub_period"),
-                                .window = integer(window, "window"),
-                                .ring_size = integer(ring_size, "ring_size"),
-                                .log_capacity = integer(log_capacity, "log_capacity"),
+                                .scrub_period = whole_number(scrub_period, "scrub_period"),
+                                .window = whole_number(window, "window"),
+                                .ring_size = whole_number(ring_size, "ring_size"),
+                                .log_capacity = whole_number(log_capacity, "log_capacity"),
                                 .check_padding = check_padding,
                                 .check_stale_bytes = check_stale_bytes};
-    int64_t state_bytes, log_bytes;
-    check(guard_sizes(config, &state_bytes, &log_bytes));
-    memory_ = allocate(named.begin()->second.attr("device"), state_bytes, log_bytes);
-    void* state = call.tensor(py::object(memory_[0]), "state").expect_shape({state_bytes}).data();
-    void* log = Tensor(memory_[1], "log").expect_shape({log_bytes}).data();
-    Guard* created = nullptr;
-    call.run([&](const Device& device) { return guard_create(config, state, log, device, &created); });
-    guard_.reset(created);
-    place_ = call.place();
-    num_sources_ = config.num_sources;
-    page_size_ = sources[0].page_size;
+    cache_ = std::make_shared<GuardedCache>(named, config, allocate);
+    most_entries_ = 2 * config.log_capacity;
   }
 
   template <auto function>
-  void step(py::handle object) {
-    Call call = start();
-    const Batch batch = read_batch(call, object, function == guard_record);
-    run(call, [&](const Device& device) { return function(guard_.get(), batch, device); });
+  void on_batch(py::handle object) {
+    Call call = cache_->checked_call();
+    const Batch batch =
+        read_batch(call, object, function == guard_record ? NewTokens::kAll : NewTokens::kAllOrNone);
+    call.run([&](const Device& device) { return function(guard(), batch, device); });
+  }
+
+  std::unique_ptr<StepObject> begin(py::handle object, py::handle audit_object) {
+    Call call = cache_->checked_call();
+    const Batch batch = read_batch(call, object, NewTokens::kAll);
+    const uint8_t* audit = read_audit(call, audit_object, batch.num_requests);
+    Step* step;
+    call.run([&](const Device& device) { return guard_step_begin(guard(), batch, audit, device, &step); });
+    return std::make_unique<StepObject>(cache_, step, call);
+  }
+
+  // The number of requests in a batch that `affected` would take.
+  int64_t count_requests(py::handle object) const {
+    Call call = cache_->bare_call();
+    return read_batch(call, object, NewTokens::kMaybeOnlyStarts).num_requests;
+  }
+
+  std::unique_ptr<StepObject> affected(py::handle object, py::handle slots_object, py::handle positions,
+                                       int64_t first_step) {
+    Call call = cache_->call();
+    const Batch batch = read_batch(call, object, NewTokens::kMaybeOnlyStarts);
+    const Tensor slots = call.tensor(slots_object, "slots");
+    const Reported reported = {
+        .slots = read_indices(slots, {kAnySize}),
+        .num_slots = slots.size(0),
+        .positions = read_indices(call.tensor(positions, "positions"), {batch.num_requests}),
+        .first_step = first_step};
+    Step* step;
+    call.run([&](const Device& device) { return guard_affected(guard(), batch, reported, device, &step); });
+    return std::make_unique<StepObject>(cache_, step, call);
   }
 
   void sweep(py::handle plan) {
-    Call call = start();
+    Call call = cache_->checked_call();
     const VerifyParams params = read_verify_plan(call, plan, true);
-    run(call, [&](const Device& device) { return guard_sweep(guard_.get(), params, device); });
+    call.run([&](const Device& device) { return guard_sweep(guard(), params, device); });
   }
 
   void audit_pages(py::handle pages, int64_t count, bool part_full) {
-    Call call = start();
+    Call call = cache_->checked_call();
     const SlotList list = read_list(call, pages, count, true);
-    run(call, [&](const Device& device) { return guard_audit_slots(guard_.get(), list, part_full, device); });
+    call.run([&](const Device& device) { return guard_audit_slots(guard(), list, part_full, device); });
   }
 
   void free_pages(py::handle pages, int64_t count) {
-    Call call = start();
+    Call call = cache_->call();
     const SlotList list = read_list(call, pages, count, true);
-    run(call, [&](const Device& device) { return guard_free_slots(guard_.get(), list, device); });
+    call.run([&](const Device& device) { return guard_free_slots(guard(), list, device); });
   }
 
   template <auto function>
-  void move_rows(py::handle indices, bool are_pages, py::handle rows_object) {
-    Call call = start();
+  void move_rows(py::handle indices, bool are_pages, bool same_guard, py::handle rows_object) {
+    const bool exports = std::is_same_v<decltype(function), decltype(&guard_gather)> && !same_guard;
+    Call call = exports ? cache_->export_call() : cache_->call();
     const Tensor rows = call.tensor(rows_object, "rows");
-    rows.expect_dtype(kInt64).expect_shape({kAnySize, kGuardRowHeadWords + num_sources_}).expect_contiguous();
-    const SlotList list = read_list(call, indices, rows.size(0), are_pages);
-    run(call,
-        [&](const Device& device) { return function(guard_.get(), list, rows.data<uint64_t>(), device); });
+    rows.expect_dtype(kInt64)
+        .expect_shape({kAnySize, kGuardRowHeadWords + cache_->num_sources()})
+        .expect_contiguous();
+    SlotList list = read_list(call, indices, rows.size(0), are_pages);
+    list.same_guard = same_guard;
+    call.run([&](const Device& device) { return function(guard(), list, rows.data<uint64_t>(), device); });
   }
 
-  // Each is (reasons, request, position, slot, source indices, step, count, expected, found).
-  py::list take() {
-    py::list taken;
+  // Moves the log's entries to `inbox`, where an interrupt cannot lose them. Each is (reasons, request,
+  // position, slot, source indices, step, count, expected, found, last good step, key).
+  void take(py::list inbox) {
     uint64_t bits[kMaxGuardSources / 64];
-    for (Violation next; check(guard_next_violation(guard_.get(), &next, bits)), next.reasons;) {
+    // A GPU may refill the log as fast as this empties it.
+    for (int64_t left = most_entries_; left > 0; --left) {
+      Violation next;
+      check(guard_next_violation(guard(), &next, bits));
+      if (!next.reasons) return;
       py::list sources;
-      for (int64_t source = 0; source < num_sources_; ++source) {
+      for (int64_t source = 0; source < cache_->num_sources(); ++source) {
         if (bits[source / 64] >> source % 64 & 1) sources.append(source);
       }
       const py::object request = next.has_request ? py::cast(next.request) : py::none();
-      taken.append(py::make_tuple(next.reasons, request, next.position, next.slot, sources, next.step,
-                                  next.count, next.expected, next.found));
+      inbox.append(py::make_tuple(next.reasons, request, next.position, next.slot, sources, next.step,
+                                  next.count, next.expected, next.found, next.last_good_step, next.key));
     }
-    return taken;
   }
 
-  size_t nbytes() const { return py::len(memory_[0]); }
+  size_t nbytes() const { return cache_->nbytes(); }
 
   void publish_stats() {
-    run(start(), [&](const Device& device) { return guard_publish_stats(guard_.get(), device); });
+    cache_->call().run([&](const Device& device) { return guard_publish_stats(guard(), device); });
   }
 
   // The few counters that every poll looks at.
@@ -133,49 +143,49 @@ class GuardObject {
   }
 
  private:
-  Call start() const { return Call(place_, "the Guard's cache"); }
+  Guard* guard() const { return cache_->guard(); }
 
   GuardStats counters() const {
     GuardStats stats;
-    check(guard_stats(guard_.get(), &stats));
+    check(guard_stats(guard(), &stats));
     return stats;
-  }
-
-  // CPU calls run without the GIL, and two at once would share a queue.
-  template <class Function>
-  void run(const Call& call, Function&& function) {
-    call.run([&](const Device& device) {
-      const std::lock_guard lock(mutex_);
-      return function(device);
-    });
   }
 
   SlotList read_list(Call& call, py::handle indices, int64_t count, bool are_pages) const {
     const Tensor tensor = call.tensor(indices, are_pages ? "pages" : "slots");
     const SlotList list = {
         .indices = read_indices(tensor, {kAnySize}), .count = count, .are_pages = are_pages};
-    if (count > tensor.size(0) * (are_pages ? page_size_ : 1))
+    if (count > tensor.size(0) * (are_pages ? cache_->page_size() : 1))
       tensor.refuse("room for " + std::to_string(count) + " tokens", "shape " + tensor.shape_text());
     return list;
   }
 
-  py::tuple memory_;
-  std::unique_ptr<Guard, decltype(&guard_destroy)> guard_{nullptr, guard_destroy};
-  DLDevice place_;
-  int64_t num_sources_, page_size_;
-  std::mutex mutex_;
+  std::shared_ptr<GuardedCache> cache_;
+  int64_t most_entries_;
 };
 
 }  // namespace
 
 void bind_guard(py::module_& module) {
+  const auto refuse_pickling = [](py::handle) {
+    throw py::type_error("a Guard and its steps cannot be pickled or copied: export_pages moves its records");
+  };
+  py::class_<StepObject>(module, "Step")
+      .def("__reduce__", refuse_pickling)
+      .def("end", &StepObject::end)
+      .def("done", &StepObject::done)
+      .def("verdict", &StepObject::verdict);
   py::class_<GuardObject>(module, "Guard")
       .def(py::init<py::dict, py::sequence, py::handle, py::handle, py::handle, py::handle, bool, bool,
                     py::function>())
       .def_property_readonly("nbytes", &GuardObject::nbytes)
-      .def("verify", &GuardObject::step<guard_verify>)
-      .def("record", &GuardObject::step<guard_record>)
-      .def("audit", &GuardObject::step<guard_audit>)
+      .def("verify", &GuardObject::on_batch<guard_verify>)
+      .def("record", &GuardObject::on_batch<guard_record>)
+      .def("audit", &GuardObject::on_batch<guard_audit>)
+      .def("__reduce__", refuse_pickling)
+      .def("begin", &GuardObject::begin)
+      .def("count_requests", &GuardObject::count_requests)
+      .def("affected", &GuardObject::affected)
       .def("sweep", &GuardObject::sweep)
       .def("audit_pages", &GuardObject::audit_pages)
       .def("free_pages", &GuardObject::free_pages)

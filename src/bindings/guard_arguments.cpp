@@ -3,6 +3,8 @@
 namespace kvcanary::bindings {
 namespace {
 
+constexpr int64_t kMostTokens = (1 << 23) - 1;
+
 FloatFormat format_of(DLDataType dtype) {
   if (dtype.lanes != 1) return FloatFormat::kNone;
   switch (dtype.code) {
@@ -56,13 +58,12 @@ Indices read_indices(const Tensor& tensor, std::initializer_list<int64_t> shape)
           tensor.ndim() == 2 ? tensor.stride(0) : 0};
 }
 
-Batch read_batch(Call& call, py::handle object, bool needs_tokens) {
+Batch read_batch(Call& call, py::handle object, NewTokens needed) {
   Batch batch;
   const Tensor table = KVC_FIELD(call, object, "block_table");
   batch.block_table = read_indices(table, {kAnySize, kAnySize});
-  const int64_t requests = batch.num_requests = table.size(0);
+  const int64_t rows = batch.num_rows = table.size(0);
   batch.table_width = table.size(1);
-  batch.prefix_lens = read_indices(KVC_FIELD(call, object, "prefix_lens"), {requests});
 
   // Returns the length of the last axis, or -1 for None.
   const auto optional = [&](py::handle key, const char* name, Indices& target,
@@ -74,24 +75,45 @@ Batch read_batch(Call& call, py::handle object, bool needs_tokens) {
     return tensor.size(tensor.ndim() - 1);
   };
 #define KVC_OPTIONAL(field, ...) optional(KVC_NAME(#field), #field, batch.field, {__VA_ARGS__})
+  // A batch may be any object with a Batch's fields, and `rows` is one that it may lack.
+  const int64_t listed = py::hasattr(object, KVC_NAME("rows")) ? KVC_OPTIONAL(rows, kAnySize) : -1;
+  const int64_t requests = batch.num_requests = listed >= 0 ? listed : rows;
+  batch.prefix_lens = read_indices(KVC_FIELD(call, object, "prefix_lens"), {requests});
+
   const int64_t tokens = KVC_OPTIONAL(tokens, kAnySize);
-  const int given = (tokens >= 0) + (KVC_OPTIONAL(positions, tokens) >= 0) +
-                    (KVC_OPTIONAL(slots, tokens) >= 0) + (KVC_OPTIONAL(query_starts, requests + 1) >= 0);
-  if (given != 4 && (given != 0 || needs_tokens)) {
-    throw py::value_error(std::string("query_starts, tokens, positions and slots: expected all four") +
-                          (needs_tokens ? "" : " or none") + ", got " + std::to_string(given));
-  }
+  const bool has_starts = KVC_OPTIONAL(query_starts, requests + 1) >= 0;
+  const int given = has_starts + (tokens >= 0) + (KVC_OPTIONAL(positions, tokens) >= 0) +
+                    (KVC_OPTIONAL(slots, tokens) >= 0);
   batch.num_tokens = std::max<int64_t>(tokens, 0);
+  if (given != 4 && needed == NewTokens::kMaybeOnlyStarts) {
+    batch.tokens = batch.positions = batch.slots = {};
+    batch.num_tokens = has_starts ? kMostTokens : 0;
+  } else if (given != 4 && (given != 0 || needed == NewTokens::kAll)) {
+    throw py::value_error(std::string("query_starts, tokens, positions and slots: expected all four") +
+                          (needed == NewTokens::kAll ? "" : " or none") + ", got " + std::to_string(given));
+  }
   KVC_OPTIONAL(request_ids, requests);
-  KVC_OPTIONAL(identities, requests);
+  KVC_OPTIONAL(identities, rows);
   KVC_OPTIONAL(ring_starts, requests);
-  KVC_OPTIONAL(parents, batch.num_tokens);
-  batch.history_width = std::max<int64_t>(KVC_OPTIONAL(history, requests, kAnySize), 0);
+  KVC_OPTIONAL(parents, given == 4 || needed != NewTokens::kMaybeOnlyStarts ? batch.num_tokens : kAnySize);
+  batch.history_width = std::max<int64_t>(KVC_OPTIONAL(history, rows, kAnySize), 0);
   const int64_t map_size = KVC_OPTIONAL(window_map, kAnySize);
   if (map_size == 0) throw py::value_error("window_map: expected at least one entry, got none");
   batch.window_map_size = std::max<int64_t>(map_size, 0);
 #undef KVC_OPTIONAL
   return batch;
+}
+
+const uint8_t* read_audit(Call& call, py::handle object, int64_t requests) {
+  if (object.is_none()) return nullptr;
+  const Tensor audit = call.tensor(object, "audit");
+  if (!audit.is({kDLBool, 8, 1})) audit.refuse_dtype("bool");
+  return audit.expect_shape({requests}).expect_contiguous().data<uint8_t>();
+}
+
+int64_t whole_number(py::handle object, const char* name) {
+  if (PyBool_Check(object.ptr())) throw py::type_error(std::string(name) + ": expected an integer, got bool");
+  return integer(object, name);
 }
 
 }  // namespace kvcanary::bindings

@@ -55,6 +55,14 @@ void connect_to_torch() { torch = load_torch(); }
 
 bool is_tensor(py::handle object) { return PyObject_TypeCheck(object.ptr(), torch.tensor_type); }
 
+const void* address_of(py::handle tensor) {
+  DLTensor view;
+  if (torch.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &view) == 0)
+    return static_cast<char*>(view.data) + view.byte_offset;
+  PyErr_Clear();
+  return nullptr;
+}
+
 Tensor::Tensor(py::object object, const char* name) : object_(std::move(object)), name_(name) {
   if (!is_tensor(object_)) {
     throw py::type_error(std::string(name) + ": expected a torch.Tensor, got " + type_name(object_));
@@ -69,11 +77,30 @@ Tensor::Tensor(py::object object, const char* name) : object_(std::move(object))
   if (view_.device.device_type != kDLCPU && view_.device.device_type != kDLCUDA) {
     refuse("a CPU or CUDA tensor", "one on " + describe("device"));
   }
-  if (!view_.data && numel() > 0) refuse("a tensor with memory", "a " + type_name(object_) + " without any");
+  // A slice of a tensor with no memory has its offset for an address.
+  constexpr uintptr_t kLargestOffset = uintptr_t{1} << 40;
+  if (Py_TYPE(object_.ptr()) != torch.tensor_type || reinterpret_cast<uintptr_t>(data()) < kLargestOffset)
+    expect_memory();
   if (holds(torch.is_neg, object_)) refuse("real values", "a lazily negated view; call resolve_neg()");
   if (view_.dtype.code == kDLComplex && holds(torch.is_conj, object_)) {
     refuse("real values", "a lazily conjugated view; call resolve_conj()");
   }
+}
+
+const Tensor& Tensor::expect_memory() const {
+  if (numel() == 0) return *this;
+  int64_t last = 0;
+  for (int axis = 0; axis < ndim(); ++axis) last += (size(axis) - 1) * stride(axis);
+  // Through the base class, past whatever a subclass makes of these calls.
+  const py::handle base(reinterpret_cast<PyObject*>(torch.tensor_type));
+  const int64_t offset = base.attr("storage_offset")(object_).cast<int64_t>() * element_bytes();
+  if (reinterpret_cast<uintptr_t>(data()) <= uintptr_t(offset))
+    refuse("a tensor with memory", "a " + type_name(object_) + " without any");
+  const int64_t needed = offset + (last + 1) * element_bytes();
+  const auto held = base.attr("untyped_storage")(object_).attr("nbytes")().cast<int64_t>();
+  if (held < needed)
+    refuse("a storage of " + std::to_string(needed) + " bytes", "one of " + std::to_string(held) + " bytes");
+  return *this;
 }
 
 int64_t Tensor::numel() const {

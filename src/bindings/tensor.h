@@ -32,6 +32,9 @@ void connect_to_torch();
 
 bool is_tensor(py::handle object);
 
+// Where a tensor's first element is now, or null. It checks nothing else, and so costs a few nanoseconds.
+const void* address_of(py::handle tensor);
+
 // A tensor argument. It keeps its object alive. A failed expectation raises TypeError for the dtype and
 // ValueError for the rest.
 class Tensor {
@@ -56,6 +59,7 @@ class Tensor {
   const Tensor& expect_shape(std::initializer_list<int64_t> shape) const;
   const Tensor& expect_packed_rows() const;  // the last axis has stride 1
   const Tensor& expect_contiguous() const;
+  const Tensor& expect_memory() const;    // its storage holds all its elements
   const Tensor& expect_writable() const;  // does not require grad, and no axis is broadcast
 
   // The elements of a contiguous 1-D int32 or int64 tensor. A const T only reads.
@@ -90,6 +94,8 @@ class Call {
   }
 
   Device device() const;
+  // For work that outlasts the call.
+  std::vector<py::object> take_tensors() { return std::move(alive_); }
 
   // Calls `function(device)` and raises its status. CPU work runs without the GIL.
   template <class Function>

@@ -53,6 +53,24 @@ KVC_HD T atomic_add(T* address, std::type_identity_t<T> value) {
 }
 
 template <class T>
+KVC_HD T atomic_or(T* address, std::type_identity_t<T> value) {
+#ifdef __CUDA_ARCH__
+  return T(atomicOr(as_cuda_word(address), value));
+#else
+  return __atomic_fetch_or(address, value, __ATOMIC_RELAXED);
+#endif
+}
+
+template <class T>
+KVC_HD T atomic_xor(T* address, std::type_identity_t<T> value) {
+#ifdef __CUDA_ARCH__
+  return T(atomicXor(as_cuda_word(address), value));
+#else
+  return __atomic_fetch_xor(address, value, __ATOMIC_RELAXED);
+#endif
+}
+
+template <class T>
 KVC_HD T atomic_cas(T* address, std::type_identity_t<T> expected, std::type_identity_t<T> desired) {
 #ifdef __CUDA_ARCH__
   return T(atomicCAS(as_cuda_word(address), expected, desired));

@@ -15,7 +15,8 @@ struct Cuda {
   int multiprocessors;
 };
 
-// Makes a GPU current for a scope.
+// Makes a GPU current for a scope. Afterwards the thread has the context that it had, or none: setting the
+// previous device again would create a context on GPU 0 for a thread that never used it.
 class CudaScope {
  public:
   explicit CudaScope(const Device& device);
@@ -25,7 +26,8 @@ class CudaScope {
   Cuda backend;
 
  private:
-  int previous_ = 0;
+  void* previous_context_ = nullptr;
+  bool switched_ = false;
 };
 
 // Calls `body(Cpu)` or `body(Cuda)`. In a CPU-only build the second is never instantiated.

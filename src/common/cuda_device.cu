@@ -17,6 +17,25 @@ int multiprocessors(int ordinal) {
   return count;
 }
 
+// The runtime has no call that reads or sets a thread's context, and the library does not link the driver.
+struct DriverContexts {
+  int (*get)(void** context);
+  int (*set)(void* context);
+
+  DriverContexts() {
+    constexpr unsigned kCuda12 = 12000;
+    check_cuda(cudaGetDriverEntryPointByVersion("cuCtxGetCurrent", reinterpret_cast<void**>(&get), kCuda12,
+                                                cudaEnableDefault));
+    check_cuda(cudaGetDriverEntryPointByVersion("cuCtxSetCurrent", reinterpret_cast<void**>(&set), kCuda12,
+                                                cudaEnableDefault));
+  }
+};
+
+const DriverContexts& contexts() {
+  static const DriverContexts found;
+  return found;
+}
+
 }  // namespace
 
 const char* cuda_version() {
@@ -56,13 +75,16 @@ void check_cuda(cudaError_t error) {
 CudaScope::CudaScope(const Device& device) {
   KVC_REQUIRE(in_range(device.ordinal, kMaxDevices), "device.ordinal: expected 0 to %d, got %d",
               kMaxDevices - 1, device.ordinal);
-  check_cuda(cudaGetDevice(&previous_));
+  int current;
+  check_cuda(cudaGetDevice(&current));
   backend = {device.stream, device.ordinal, multiprocessors(device.ordinal)};
-  if (previous_ != device.ordinal) check_cuda(cudaSetDevice(device.ordinal));
+  contexts().get(&previous_context_);
+  switched_ = !previous_context_ || current != device.ordinal;
+  if (switched_) check_cuda(cudaSetDevice(device.ordinal));
 }
 
 CudaScope::~CudaScope() {
-  if (previous_ != backend.ordinal) cudaSetDevice(previous_);
+  if (switched_) contexts().set(previous_context_);
 }
 
 void probe(Cuda) {

@@ -21,7 +21,7 @@ __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     EntryCheck check = mine ? check_entry(context, plan, entry) : EntryCheck{};
     if constexpr (kHash) {
       const int64_t slot = mine ? slot_to_hash(context, plan, entry) : -1;
-      const uint64_t kv = hash_tile(context.sources(), slot).kv;
+      const uint64_t kv = hash_tile(context.sources(), slot);
       if (slot >= 0) check.compare_kv(kv);
     }
     report_in_lane_order(context, check.row);

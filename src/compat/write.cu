@@ -6,6 +6,26 @@
 namespace kvcanary {
 namespace {
 
+// Advances the chain, and stores each lane's token, position and prev in its `record`, if not null; with
+// `clear_kv` a zero kv too. A record goes out in one instruction, a word from each of the first lanes, so two
+// writers never tear it, and a warp's later write wins.
+__device__ __forceinline__ uint64_t store_chain(uint64_t& running, const ChainToken& mine, Record* record,
+                                                bool clear_kv) {
+  const int lane = lane_id();
+  const bool stores = lane < (clear_kv ? 4 : 3);
+  // Masks and a predicate by hand: a branch would stop the compiler from hiding the store among the
+  // multiplies.
+  const auto only = [&](int which) { return uint64_t(int64_t{(lane ^ which) - 1} >> 63); };
+  return advance_chain(running, mine, [&](int source, int64_t token, int64_t position, uint64_t prev) {
+    const uintptr_t target = __shfl_sync(kAllLanes, reinterpret_cast<uintptr_t>(record), source);
+    const uint64_t word = (token & only(0)) | (position & only(1)) | (prev & only(2));
+    asm volatile(
+        "{ .reg .pred p; setp.ne.b32 p, %2, 0; @p st.global.b64 [%0], %1; }" ::"l"(target + 8 * lane),
+        "l"(word), "r"(int(stores && target))
+        : "memory");
+  });
+}
+
 // One warp.
 __device__ void write_chain(const Context& context, const WriteParams& plan, int64_t request) {
   RequestWalk walk = start_request(context, plan, request);
@@ -22,9 +42,8 @@ __device__ void write_chain(const Context& context, const WriteParams& plan, int
     const bool live = in.slot >= 0, stored = in_range(in.slot, context.num_slots);
     // No hashing block writes the kv of a slot that a source lacks.
     if (stored && in.slot >= context.hashable_slots) context.record(in.slot)->kv = 0;
-    const uint64_t prev =
-        advance_chain(walk.running, {live, in.token, in.position, stored ? context.record(in.slot) : nullptr},
-                      context.num_sources == 0);
+    const uint64_t prev = store_chain(walk.running, {live, in.token, in.position},
+                                      stored ? context.record(in.slot) : nullptr, context.num_sources == 0);
     written += __popc(__ballot_sync(kAllLanes, stored));
 
     ViolationRow succession = {};
@@ -50,7 +69,7 @@ __device__ void write_digests(const Context& context, const WriteParams& plan, i
     valid &= valid_range(plan, request);
   const bool all_valid = __syncthreads_and(valid);
   if (!in_range(slot, context.hashable_slots) || !in_a_request(plan, requests, all_valid, token)) slot = -1;
-  const uint64_t kv = hash_tile(context.sources(), slot).kv;
+  const uint64_t kv = hash_tile(context.sources(), slot);
   if (slot >= 0) context.record(slot)->kv = kv;
 }
 

@@ -50,24 +50,71 @@ __device__ __forceinline__ RowDigest digest_row(StagedRow* warp_rows, const Layo
   return {digest, test.found(seen)};
 }
 
-struct SlotDigest {
-  uint64_t kv;
-  int index;  // among the tile's slots
-};
+// For a row of single elements a fixed stride apart. The lanes of neighbouring slots then read neighbouring
+// addresses, so each reads its own row straight from memory.
+template <bool kScan, class Element>
+__device__ __noinline__ RowDigest digest_strided_row(const Layout& layout, int64_t slot) {
+  constexpr int kInFlight = 64, kPerWord = sizeof(uint64_t) / sizeof(Element);
+  const NonFiniteTest test = non_finite_test(kScan ? layout.format : FloatFormat::kNone);
+  const int64_t stride = layout.strides[0];
+  const char* next = layout.slot_start(slot);
+  uint64_t digest = 0, seen = 0;
+  for (int left = layout.bytes / sizeof(Element); left > 0; left -= kInFlight) {
+    Element elements[kInFlight];
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i, next += stride)
+      elements[i] = i < left ? __ldg(reinterpret_cast<const Element*>(next)) : Element{0};
+#pragma unroll
+    for (int first = 0; first < kInFlight; first += kPerWord) {
+      if (first / (2 * kPerWord) * (2 * kPerWord) >= left) break;  // a digest takes whole pairs of words
+      uint64_t word = 0;
+#pragma unroll
+      for (int i = 0; i < kPerWord; ++i) word |= uint64_t{elements[first + i]} << 8 * sizeof(Element) * i;
+      digest = mix(digest ^ word);
+      if constexpr (kScan) test.scan(word, seen);
+    }
+  }
+  return {digest, test.found(seen)};
+}
+
+// As digest_row, in the faster of the two ways for each lane if some layouts may interleave their slots.
+template <bool kScan>
+__device__ __forceinline__ RowDigest digest_any_row(StagedRow* warp_rows, const Layout& layout, int64_t slot,
+                                                    bool may_interleave) {
+  const bool strided = may_interleave && slot >= 0 && layout.interleaves_slots() && layout.ndim == 1 &&
+                       layout.run_bytes <= 2 && layout.run_bytes == layout.granule;
+  const RowDigest staged = digest_row<kScan>(warp_rows, layout, strided ? -1 : slot);
+  if (!strided) return staged;
+  return layout.run_bytes == 2 ? digest_strided_row<kScan, uint16_t>(layout, slot)
+                               : digest_strided_row<kScan, uint8_t>(layout, slot);
+}
+
+// The block's dynamic shared memory, a row for each thread.
+__device__ __forceinline__ StagedRow* staged_rows() {
+  extern __shared__ StagedRow rows[];
+  return rows;
+}
 
 struct IgnoreDigests {
   __device__ bool operator()(int, int64_t, int, RowDigest) const { return true; }
 };
 
+struct TileOptions {
+  bool folds = true;         // false: no `kv` is wanted
+  bool interleaved = false;  // some layout interleaves its slots, so neighbouring lanes take the same source
+};
+
 // Every thread of a block calls this with a valid slot to hash, or a negative one, and gets that slot's `kv`.
-// `visit(index, slot, source, row_digest)` runs once per source of each slot, on any thread, and its writes
-// are visible to the block on return. It returns whether `kv` is wanted: that fold is serial too, and is
-// skipped if no visit wants it. The launch needs kHashThreads and kHashSharedBytes.
+// `visit(thread, slot, source, row_digest)` runs once per source of each thread's slot, on any thread, and
+// its writes are visible to the block on return. It returns whether `kv` is wanted: that fold is serial too,
+// and is skipped if no visit wants it. The launch needs kHashThreads and kHashSharedBytes.
 template <bool kScan = false, class Visit = IgnoreDigests>
-__device__ __forceinline__ SlotDigest hash_tile(Layouts sources, int64_t slot, Visit visit = {}) {
-  extern __shared__ StagedRow rows[];
+__device__ __forceinline__ uint64_t hash_tile(Layouts sources, int64_t slot, Visit visit = {},
+                                              TileOptions options = {}) {
   __shared__ int64_t slots[kHashThreads];
+  __shared__ uint8_t threads[kHashThreads];
   __shared__ int warp_counts[kHashWarps];
+  StagedRow* const rows = staged_rows();
   const int warp = threadIdx.x / kWarp;
 
   const unsigned wanted = __ballot_sync(kAllLanes, slot >= 0);
@@ -78,27 +125,36 @@ __device__ __forceinline__ SlotDigest hash_tile(Layouts sources, int64_t slot, V
     index += other < warp ? warp_counts[other] : 0;
     count += warp_counts[other];
   }
-  if (slot >= 0) slots[index] = slot;
+  if (slot >= 0) slots[index] = slot, threads[index] = uint8_t(threadIdx.x);
   __syncthreads();
 
   uint64_t kv = 0;
   bool kv_wanted = false;
   const int num_rows = count * sources.count;
+  // This thread's slot has the rows `next`, `next + apart` and so on, up to `last`.
+  const int apart = options.interleaved ? count : 1;
+  int next = options.interleaved ? index : index * sources.count;
+  const int last = next + (sources.count - 1) * apart;
   for (int first = 0; first < num_rows; first += kHashThreads) {
-    const int row = first + threadIdx.x;
-    const int owner = row / sources.count, source = row % sources.count;
+    const int row = first + threadIdx.x, period = options.interleaved ? count : sources.count;
+    const int owner = options.interleaved ? row % period : row / period;
+    const int source = options.interleaved ? min(row / period, sources.count - 1) : row % period;
     const int64_t row_slot = row < num_rows ? slots[owner] : -1;
-    const RowDigest found = digest_row<kScan>(rows + warp * kWarp, sources.items[source], row_slot);
+    const RowDigest found =
+        digest_any_row<kScan>(rows + warp * kWarp, sources.items[source], row_slot, options.interleaved);
+    const bool wants_kv = row_slot >= 0 && visit(threads[owner], row_slot, source, found);
+    if (!options.folds) continue;
     rows[threadIdx.x].digest = found.digest;
-    kv_wanted |= __syncthreads_or(row_slot >= 0 && visit(owner, row_slot, source, found));
+    kv_wanted |= __syncthreads_or(wants_kv);
     if (slot >= 0 && (kv_wanted || first + kHashThreads < num_rows)) {
-      const int begin = index * sources.count - first, end = min(begin + sources.count, kHashThreads);
+      const int end = min(last + 1, first + kHashThreads);
 #pragma unroll 4
-      for (int i = max(begin, 0); i < end; ++i) kv = mix(kv ^ rows[i].digest);
+      for (; next < end; next += apart) kv = mix(kv ^ rows[next - first].digest);
     }
     __syncthreads();
   }
-  return {kv, index};
+  if (!options.folds) __syncthreads();
+  return kv;
 }
 
 }  // namespace kvcanary

@@ -70,6 +70,13 @@ struct Layout {
     return data + page * page_stride + (slot - page * page_size) * slot_stride;
   }
 
+  // Whether neighbouring slots share cache lines all along their rows, as transposed keys do. Reading one
+  // such slot moves the bytes of all of them.
+  KVC_HD bool interleaves_slots() const {
+    constexpr int64_t kLine = 64;
+    return ndim > 0 && page_size > 1 && run_bytes < kLine && -kLine < slot_stride && slot_stride < kLine;
+  }
+
   // How far a slot's byte lies from its start.
   KVC_HD int64_t offset_of(uint32_t byte) const {
     int64_t offset = byte % run_bytes;

@@ -4,11 +4,9 @@
 #include "common/verify_plan.h"
 #include "guard/calls.h"
 #include "guard/handle.h"
+#include "guard/open.h"
 
-namespace kvcanary {
-namespace {
-
-using namespace guard;
+namespace kvcanary::guard {
 
 void validate(const char* name, const Indices& indices, bool required) {
   KVC_REQUIRE(indices.data || !required, "%s: expected memory, got null", name);
@@ -18,7 +16,7 @@ void validate(const char* name, const Indices& indices, bool required) {
               "%s: expected aligned elements", name);
 }
 
-Batch validated(const State& state, const Batch& given) {
+Batch validated(const State& state, const Batch& given, bool needs_tokens) {
   Batch batch = upgraded(given);
   KVC_REQUIRE(
       in_range(batch.num_requests, kMaxBatchSize + 1) && in_range(batch.num_tokens, kMaxBatchSize + 1),
@@ -28,15 +26,20 @@ Batch validated(const State& state, const Batch& given) {
                   in_range(batch.history_width, kMaxPosition + 1) &&
                   in_range(batch.window_map_size, kMaxPosition + 1),
               "block_table, history and window_map: expected at most 2^30 columns");
-  const bool requests = batch.num_requests > 0, tokens = batch.num_tokens > 0;
-  validate("block_table", batch.block_table, requests && batch.table_width > 0);
+  if (!batch.rows.data) batch.num_rows = batch.num_requests;
+  KVC_REQUIRE(in_range(batch.num_rows, kMaxPosition + 1), "num_rows: expected at most 2^30, got %" PRId64,
+              batch.num_rows);
+  const bool requests = batch.num_requests > 0, rows = requests && batch.num_rows > 0;
+  const bool tokens = batch.num_tokens > 0 && (needs_tokens || batch.slots.data);
+  validate("rows", batch.rows, false);
+  validate("block_table", batch.block_table, rows && batch.table_width > 0);
   validate("prefix_lens", batch.prefix_lens, requests);
   validate("query_starts", batch.query_starts, tokens);
   validate("tokens", batch.tokens, tokens);
   validate("positions", batch.positions, tokens);
   validate("slots", batch.slots, tokens);
   validate("request_ids", batch.request_ids, false);
-  validate("history", batch.history, requests && batch.history_width > 0);
+  validate("history", batch.history, rows && batch.history_width > 0);
   validate("identities", batch.identities, false);
   validate("parents", batch.parents, false);
   validate("ring_starts", batch.ring_starts, false);
@@ -48,6 +51,13 @@ Batch validated(const State& state, const Batch& given) {
   return batch;
 }
 
+}  // namespace kvcanary::guard
+
+namespace kvcanary {
+namespace {
+
+using namespace guard;
+
 SlotList validated(const SlotList& given) {
   const SlotList list = upgraded(given);
   KVC_REQUIRE(in_range(list.count, int64_t{1} << 31), "count: expected under 2^31 slots, got %" PRId64,
@@ -58,36 +68,36 @@ SlotList validated(const SlotList& given) {
 
 // Calls `body(calls)`, with the back end's SlotCalls.
 template <class Body>
-Status run(Guard* guard, const Device& device, Body&& body) {
+Status run(Guard* guard, const Device& device, Body&& body, bool skip_during_step = false) {
   return at_boundary([&] {
     KVC_REQUIRE(guard, "guard: expected a Guard, got null");
-    KVC_REQUIRE(
-        device.kind == guard->kind && (device.kind == DeviceKind::kCpu || device.ordinal == guard->ordinal),
-        "device: expected the one that this Guard was created on");
+    expect_own_device(*guard, device);
+    const CallLock lock(*guard);
+    if (skip_during_step && guard->unjoined && guard->unjoined->stage == Step::Stage::kOpen) return;
+    follow_last_step(*guard, device);
     dispatch(device, [&](auto backend) { body(SlotCalls<decltype(backend)>{backend, guard->state}); });
-    if (device.kind == DeviceKind::kCpu) guard->state.publish_stats();
+    if (device.kind == DeviceKind::kCpu) publish_totals(guard->state);
+  });
+}
+
+Status run_inline(Guard* guard, const Batch& batch, Purpose purpose, const Device& device) {
+  return run(guard, device, [&](auto calls) {
+    run_batch(calls.backend, *guard, {guard::validated(calls.state, batch), purpose}, kBothHalves);
   });
 }
 
 }  // namespace
 
-Status guard_verify(Guard* guard, const Batch& given, const Device& device) {
-  return run(guard, device, [&](auto calls) {
-    const Batch batch = validated(calls.state, given);
-    verify(calls.backend, calls.state, batch, calls.state.scrub_period ? Hashing::kDue : Hashing::kNone);
-    if (guard->check_padding) calls.scan_padding(batch);
-  });
+Status guard_verify(Guard* guard, const Batch& batch, const Device& device) {
+  return run_inline(guard, batch, Purpose::kVerify, device);
 }
 
 Status guard_audit(Guard* guard, const Batch& batch, const Device& device) {
-  return run(guard, device, [&](auto calls) {
-    verify(calls.backend, calls.state, validated(calls.state, batch), Hashing::kAll);
-  });
+  return run_inline(guard, batch, Purpose::kAudit, device);
 }
 
 Status guard_record(Guard* guard, const Batch& batch, const Device& device) {
-  return run(guard, device,
-             [&](auto calls) { record(calls.backend, calls.state, validated(calls.state, batch)); });
+  return run_inline(guard, batch, Purpose::kRecord, device);
 }
 
 Status guard_sweep(Guard* guard, const VerifyParams& given, const Device& device) {
@@ -117,7 +127,7 @@ Status guard_scatter(Guard* guard, const SlotList& slots, const uint64_t* rows, 
 }
 
 Status guard_publish_stats(Guard* guard, const Device& device) {
-  return run(guard, device, [](auto calls) { calls.publish_stats(); });
+  return run(guard, device, [](auto calls) { calls.publish_stats(); }, true);
 }
 
 }  // namespace kvcanary

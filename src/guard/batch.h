@@ -21,18 +21,13 @@ KVC_HD int64_t at(const Indices& indices, int64_t index, int64_t row = 0) {
 #endif
 }
 
-KVC_HD Place place_of(const Batch& batch, int64_t row, int64_t position, int64_t slot) {
-  return {true, batch.request_ids.data ? at(batch.request_ids, row) : row, position, slot};
+// A request is named by its index in the batch everywhere but in a report.
+KVC_HD int64_t request_id(const Batch& batch, int64_t request) {
+  return batch.request_ids.data ? at(batch.request_ids, request) : request;
 }
 
-KVC_HD int64_t identity_of(const Batch& batch, int64_t row) {
-  return batch.identities.data ? at(batch.identities, row) : 0;
-}
-
-constexpr int64_t kUnknownToken = -1;
-
-KVC_HD int64_t believed_token(const Batch& batch, int64_t row, int64_t position) {
-  return position < batch.history_width ? at(batch.history, position, row) : kUnknownToken;
+KVC_HD Place place_of(const Batch& batch, int64_t request, int64_t position, int64_t slot) {
+  return {true, request_id(batch, request), position, slot};
 }
 
 KVC_HD int64_t to_cache_slot(const Batch& batch, int64_t slot) {
@@ -46,7 +41,8 @@ KVC_HD int64_t to_cache_slot(const Batch& batch, int64_t slot) {
 
 // The cached positions [first, end) that a request reads; none if it has a `problem`.
 struct Span {
-  int64_t row;
+  int32_t request;
+  int32_t row;  // in the batch's tables. -1 is wild, which a request that needs no table may be
   int32_t first, end;
   int32_t ring_start;
   Finding problem;
@@ -54,17 +50,34 @@ struct Span {
 
 constexpr int64_t kMaxPosition = 1 << 30;
 
-KVC_HD Span span_of(const State& state, const Batch& batch, int64_t row) {
-  const int64_t prefix = at(batch.prefix_lens, row);
+KVC_HD Span span_of(const State& state, const Batch& batch, int64_t index) {
+  const int64_t prefix = at(batch.prefix_lens, index);
+  const int64_t given_row = batch.rows.data ? at(batch.rows, index) : index;
   const bool ring = batch.ring_starts.data;
-  const int64_t ring_start = ring ? at(batch.ring_starts, row) : 0;
+  const int64_t ring_start = ring ? at(batch.ring_starts, index) : 0;
   const int64_t limit =
       ring ? kMaxPosition : std::min(batch.table_width * state.page_size.value, +kMaxPosition);
-  if (!in_range(prefix, limit + 1)) return {row, 0, 0, 0, finding(kRange, limit, prefix)};
+  const auto request = int32_t(index), row = in_range(given_row, batch.num_rows) ? int32_t(given_row) : -1;
+  if (!in_range(prefix, limit + 1)) return {request, row, 0, 0, 0, finding(kRange, limit, prefix)};
+  if (row < 0 && prefix > 0) return {request, row, 0, 0, 0, finding(kRange, batch.num_rows, given_row)};
   if (ring && !in_range(ring_start, state.ring_size))
-    return {row, 0, 0, 0, finding(kRange, state.ring_size, ring_start)};
+    return {request, row, 0, 0, 0, finding(kRange, state.ring_size, ring_start)};
   const auto end = int32_t(prefix);
-  return {row, state.window ? std::max(end - state.window, 0) : 0, end, int32_t(ring_start), {}};
+  return {request, row, state.window ? std::max(end - state.window, 0) : 0, end, int32_t(ring_start), {}};
+}
+
+KVC_HD int64_t identity_of(const Batch& batch, const Span& span) {
+  return batch.identities.data && span.row >= 0 ? at(batch.identities, span.row) : 0;
+}
+
+constexpr int64_t kUnknownToken = -1;
+
+// For a position in the span.
+KVC_HD int64_t believed_token(const Batch& batch, const Span& span, int32_t position) {
+  if (batch.history_width == 0) return kUnknownToken;
+  const auto width = int32_t(batch.history_width);
+  const int64_t token = at(batch.history, std::min(position, width - 1), span.row);
+  return position < width ? token : kUnknownToken;
 }
 
 // A position's place in its request's row of the block table. Needs first <= position < 2^31 - ring_size.
@@ -81,10 +94,11 @@ struct Located {
 
 KVC_HD bool is_plain(const Batch& batch) { return !batch.ring_starts.data && !batch.window_map.data; }
 
-// Needs a table with at least one column. kPlain promises is_plain(batch) and a position inside the span, and
-// leaves a few instructions with no branch.
+// The one rule for where a request keeps a position. Needs a table with at least one column. kPlain promises
+// is_plain(batch) and a position inside the span, and leaves a few instructions with no branch.
 template <bool kPlain = false>
 KVC_HD Located locate(const State& state, const Batch& batch, const Span& span, int32_t position) {
+  if (!kPlain && span.row < 0) return {-1, at(batch.rows, span.request), batch.num_rows};
   const uint32_t cell = kPlain ? position : cell_of(state, batch, span, position);
   const uint32_t page_size = state.page_size.value, column = state.page_size.quotient(cell);
   const bool in_table = kPlain || column < batch.table_width;
@@ -106,18 +120,19 @@ struct Query {
   Finding problem;
 };
 
-KVC_HD Query query_of(const Batch& batch, int64_t row) {
+KVC_HD Query query_of(const Batch& batch, int64_t request) {
   if (!batch.query_starts.data) return {};
-  const int64_t begin = at(batch.query_starts, row), end = at(batch.query_starts, row + 1);
+  const int64_t begin = at(batch.query_starts, request), end = at(batch.query_starts, request + 1);
   if (!in_range(begin, batch.num_tokens + 1)) return {0, 0, finding(kRange, batch.num_tokens, begin)};
   if (end < begin || end > batch.num_tokens) return {0, 0, finding(kRange, batch.num_tokens, end)};
   return {int32_t(begin), int32_t(end), {}};
 }
 
 // The request that brings this token, or kNoRequest for padding outside every range.
-KVC_HD int64_t row_of_token(const Batch& batch, int64_t token) {
-  const auto brings = [&](int64_t row) {
-    const Query query = query_of(batch, row);
+KVC_HD int64_t request_of_token(const Call& call, int64_t token) {
+  const Batch& batch = call.batch;
+  const auto brings = [&](int64_t request) {
+    const Query query = query_of(batch, request);
     return query.begin <= token && token < query.end;
   };
   if (token < batch.num_requests && brings(token)) return token;  // as in every decode step
@@ -127,47 +142,20 @@ KVC_HD int64_t row_of_token(const Batch& batch, int64_t token) {
     (at(batch.query_starts, middle) <= token ? low : high) = middle;
   }
   if (batch.num_requests > 0 && brings(low)) return low;
-  // One bad offset can mislead the search, and must not cost the other requests their records.
-  for (int64_t row = 0; row < batch.num_requests; ++row) {
-    if (brings(row)) return row;
+  // One bad offset can mislead the search, and should not cost the other requests their records. The bound
+  // keeps the time linear in the batch.
+  constexpr int64_t kMostRescued = 4096;
+  const int64_t rescued = call.offsets_in_order ? 0 : std::min(batch.num_requests, +kMostRescued);
+  for (int64_t request = 0; request < rescued; ++request) {
+    if (brings(request)) return request;
   }
   return kNoRequest;
 }
 
+constexpr int64_t kPaddingToken = -1;  // in `slots`
+
 KVC_HD int64_t slot_of_token(const Batch& batch, int64_t token) {
   return to_cache_slot(batch, at(batch.slots, token));
-}
-
-// Opening pass: stamps the token's slot with its index. Of two tokens with one slot, the later wins. The low
-// bit says that the slot held another token, which the closing pass can no longer see.
-KVC_HD void stamp_writer(const State& state, const Batch& batch, uint64_t call, int64_t token) {
-  const int64_t slot = slot_of_token(batch, token), value = at(batch.tokens, token);
-  if (row_of_token(batch, token) == kNoRequest || !in_range(slot, state.num_slots)) return;
-  const Record old = state.records[slot];
-  if (old.position == kReservedMark) return;
-  const bool replaces = old.position != kUnwrittenMark && old.token != value;
-  atomic_max(state.writers + slot, call << kStampBits | token << 1 | replaces);
-}
-
-// Closing pass: the token that this call's batch stores in `slot`, or -1. Any slot may be asked about.
-KVC_HD int64_t writer_of(const State& state, uint64_t call, int64_t slot) {
-  const bool valid = in_range(slot, state.num_slots);
-  const uint64_t stamp = state.writers[valid ? slot : 0];
-  return valid && stamp >> kStampBits == call ? int64_t((stamp & kStampMask) >> 1) : -1;
-}
-
-// A slot whose record and bytes are yet to come: a request computes, in this step, a prefix that others
-// share.
-struct Pending {
-  int64_t token = -1, row = kNoRequest;
-  int64_t position = kMaxPosition;  // no request reads this one, so it means that nothing is pending
-};
-
-KVC_HD Pending pending_in(const State& state, const Batch& batch, int64_t slot) {
-  const int64_t token = writer_of(state, state.control->call, slot);
-  if (token < 0) return {};
-  const int64_t row = row_of_token(batch, token), position = at(batch.positions, token);
-  return position >= span_of(state, batch, row).end ? Pending{token, row, position} : Pending{};
 }
 
 }  // namespace kvcanary::guard

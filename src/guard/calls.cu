@@ -1,7 +1,39 @@
+// The CUDA back end: which kernels a call launches.
+#include <utility>
+
+#include "guard/gpu.cuh"
+#include "guard/handle.h"
+#include "guard/padding.h"
 #include "guard/passes.cuh"
 #include "guard/slot_calls.h"
 
 namespace kvcanary::guard {
+
+void run_batch(Cuda cuda, Guard& guard, const Call& call, Halves halves) {
+  const State& state = guard.state;
+  const Batch& batch = call.batch;
+  Kernels kernels;
+  auto& [read, write, hash] = kernels;
+  if (halves & kRecords) {
+    open_call(cuda, state, call);
+    if (call.reads()) read = read_kernel_for(cuda, state, call);
+    if (call.writes()) write = write_kernel_for(cuda, batch);
+  }
+  if ((halves & kBytesAfter) && guard.check_padding && call.is_step()) {
+    guard.gpu->launch(cuda, state, std::exchange(kernels, {}));
+    run_job<true>(cuda, state, ScanPadding{}.count(state, call), ScanPadding{});
+  }
+  if ((halves & kBytesAfter) && hashes_reads(state, call)) {
+    const int64_t slots = (call.reads() ? batch.num_requests * longest_span(state, batch) : 0) +
+                          (call.writes() ? batch.num_tokens : 0);
+    hash = hash_kernel_for(cuda, state, call.writes(), slots);
+  }
+  guard.gpu->launch(cuda, state, kernels);
+}
+
+void hash_and_close(Cuda cuda, const State& state, int64_t max_slots) {
+  launch_each(cuda, state, {hash_kernel_for(cuda, state, false, max_slots)});
+}
 
 void zero(Cuda cuda, void* memory, int64_t bytes) {
   check_cuda(cudaMemsetAsync(memory, 0, bytes, static_cast<cudaStream_t>(cuda.stream)));
@@ -14,11 +46,12 @@ void upload(Cuda cuda, const void* target, const void* source, int64_t bytes) {
                              static_cast<cudaStream_t>(cuda.stream)));
 }
 
-void check_log_memory(Cuda, void* log) {
+void connect(Cuda cuda, Guard& guard) {
   cudaPointerAttributes attributes;
-  check_cuda(cudaPointerGetAttributes(&attributes, log));
-  KVC_REQUIRE(attributes.type == cudaMemoryTypeHost && attributes.devicePointer == log,
+  check_cuda(cudaPointerGetAttributes(&attributes, guard.state.host));
+  KVC_REQUIRE(attributes.type == cudaMemoryTypeHost && attributes.devicePointer == guard.state.host,
               "log: expected pinned host memory that the GPU sees at the same address");
+  guard.gpu = std::make_shared<GpuResources>(cuda.ordinal);
 }
 
 template struct SlotCalls<Cuda>;

@@ -2,23 +2,30 @@
 #pragma once
 
 #include "common/backend.h"
-#include "guard/scrub.h"
+#include "guard/state.h"
 
 namespace kvcanary::guard {
 
-// The hot calls are written for each back end. `hashing` is kAll for an audit; anything else is a step.
-void verify(Cpu cpu, const State& state, const Batch& batch, Hashing hashing);
-void verify(Cuda cuda, const State& state, const Batch& batch, Hashing hashing);
-void record(Cpu cpu, const State& state, const Batch& batch);
-void record(Cuda cuda, const State& state, const Batch& batch);
+// A call on a batch has two halves. A step puts the forward between them, and the others run both at once.
+enum Halves { kRecords = 1, kBytesAfter = 2, kBothHalves = kRecords | kBytesAfter };
+
+void run_batch(Cpu cpu, Guard& guard, const Call& call, Halves halves);
+void run_batch(Cuda cuda, Guard& guard, const Call& call, Halves halves);
+
+// Every call starts with this.
+void open_call(Cpu cpu, const State& state, const Call& call);
+void open_call(Cuda cuda, const State& state, const Call& call);
+// Hashes what the call has queued, which is at most `max_slots`, and releases its findings.
+void hash_and_close(Cpu cpu, const State& state, int64_t max_slots);
+void hash_and_close(Cuda cuda, const State& state, int64_t max_slots);
 
 void zero(Cpu cpu, void* memory, int64_t bytes);
 void zero(Cuda cuda, void* memory, int64_t bytes);
 void upload(Cpu cpu, const void* target, const void* source, int64_t bytes);
 void upload(Cuda cuda, const void* target, const void* source, int64_t bytes);
-// Refuses a log that the back end cannot write.
-void check_log_memory(Cpu cpu, void* log);
-void check_log_memory(Cuda cuda, void* log);
+// Gives a new Guard what it needs of the back end, and refuses a log that the back end cannot write.
+void connect(Cpu cpu, Guard& guard);
+void connect(Cuda cuda, Guard& guard);
 
 // The rest are written once, in slot_calls.h, as passes that either back end runs.
 template <class Backend>
@@ -28,12 +35,13 @@ struct SlotCalls {
 
   void initialise() const;
   void publish_stats() const;
-  void scan_padding(const Batch& batch) const;
+  void abandon_step() const;
   void sweep(const VerifyParams& plan) const;
   void audit(const SlotList& list, bool part_full) const;
   void free(const SlotList& list) const;
   void gather(const SlotList& list, uint64_t* rows) const;
   void scatter(const SlotList& list, const uint64_t* rows) const;
+  void affected(const Call& call, const Reported& reported) const;
 };
 
 }  // namespace kvcanary::guard

@@ -1,75 +1,146 @@
+// The CPU back end: the same rules as a GPU's kernels, in loops.
+#include "guard/handle.h"
+#include "guard/padding.h"
 #include "guard/passes_cpu.h"
 #include "guard/slot_calls.h"
-#include "guard/write_rules.h"
 
 namespace kvcanary::guard {
 namespace {
 
-void open_with_writers(Cpu cpu, const State& state, const Batch& batch) {
-  run_pass<Role::kOpen>(cpu, state, batch.num_tokens, [&](const State&, int64_t token) {
-    stamp_writer(state, batch, state.control->call, token);
+void read_request(const State& state, const Call& call, int32_t request) {
+  const Batch& batch = call.batch;
+  const Span span = span_of(state, batch, request);
+  check_span(state, call, span);
+  sample_ends(state, call, span);
+  const bool audited = call.audits(request), hashes = hashes_reads(state, call);
+  bool chained = false, run_has_turn = false;
+  uint64_t prev = 0;
+  uint32_t run_turn = 0;
+  for (int32_t position = span.first; position < span.end; ++position) {
+    const int32_t slot = locate(state, batch, span, position).slot;
+    const SlotRecord record = state.record(std::max(slot, 0));
+    const bool written = call.replaces_records && writer_of(state, call, slot) >= 0;
+    const bool sound = chained && slot >= 0 && !written &&
+                       continues_chain(record, position, believed_token(batch, span, position), prev);
+    if (!sound && position > span.first) check_position(state, call, request, position);
+    chained = slot >= 0, prev = record.next();
+
+    run_has_turn &= position % kRunLength != 0;
+    if (!hashes || slot < 0 || !record.exists() || (written && is_overwritten(state, call, slot))) continue;
+    Read read = {slot, atomic_load(state.scrub + slot)};
+    if (!run_has_turn) run_turn = turn_in(state, call, ScrubState::unpack(read.before), slot);
+    run_has_turn = true;
+    const uint64_t visits = state.visits ? atomic_load(state.visits + state.page_of(slot)) : 0;
+    start_read(state, call, read, record.position, visits, run_turn, audited);
+    if (!finish_read(state, call, read, request, audited)) continue;
+    for (int index = 0; index < kRotations; ++index) {
+      if (read.turn.bundles[index] == kNoBundle) continue;
+      put_sample(state, state.schedule.rotations[index],
+                 atomic_add(&state.control->progress.sampled[index], 1),
+                 {slot, request, read.turn.bundles[index], false});
+    }
+  }
+}
+
+void check_records(Cpu cpu, const State& state, const Call& call) {
+  const Batch& batch = call.batch;
+  if (call.reads()) {
+    const int64_t grain = kPassGrain / std::max<int64_t>(batch.table_width * state.page_size.value, 1);
+    parallel_for(cpu, batch.num_requests, grain, [&](int64_t begin, int64_t end) {
+      for (int64_t request = begin; request < end; ++request) read_request(state, call, int32_t(request));
+    });
+  }
+  if (!call.writes()) return;
+  for (int64_t request = 0; request < batch.num_requests; ++request) {
+    check_query(state, call, request);
+    link_unless_follower(state, call, request);
+  }
+  if (state.control->progress.has_followers) link_followers(state, call);
+  for (int64_t index = 0; index < batch.num_tokens; ++index) check_token(state, call, index);
+}
+
+// Up to kCpuTile samples of one bundle. What is suspect after them joins the queue.
+void hash_sample_tile(const State& state, const Call& call, const Rotation& rotation, const Sample* samples,
+                      int count) {
+  int64_t slots[kCpuTile], bytes = 0;
+  bool intact[kCpuTile];
+  for (int i = 0; i < count; ++i) slots[i] = samples[i].slot, intact[i] = true;
+  for (uint32_t nth = 0; nth < rotation.bundle_size; ++nth) {
+    const int source = rotation.source_in(samples[0].bundle, nth);
+    if (source < 0) break;
+    const TileDigests found = digest_slots(state.sources.items[source], slots, count, false);
+    bytes += int64_t{count} * state.sources.items[source].bytes;
+    for (int i = 0; i < count; ++i) {
+      intact[i] &= check_sampled_row(state, rotation, samples[i], source,
+                                     state.digests.stored(slots[i], source), found[i].digest);
+    }
+  }
+  atomic_add(&state.control->tally.bytes_sampled, bytes);
+  for (int i = 0; i < count; ++i) {
+    const Neighbours suspects = intact[i] ? Neighbours{0, 0} : suspects_of(state, call, samples[i]);
+    for (int32_t slot = suspects.begin; slot < suspects.end; ++slot) {
+      if (claim_suspect(state, call, samples[i], slot)) append_to_queue(state, slot, samples[i].request);
+    }
+  }
+}
+
+void hash_samples(Cpu cpu, const State& state, const Call& call, int index) {
+  const Rotation& rotation = state.schedule.rotations[index];
+  const int64_t count = count_samples(state, index);
+  std::sort(rotation.samples, rotation.samples + count);
+  parallel_for(cpu, count, hash_grain(state.sources) * rotation.num_bundles, [&](int64_t next, int64_t end) {
+    while (next < end) {
+      Sample tile[kCpuTile] = {Sample::unpack(rotation.samples[next++])};
+      int size = 1;
+      while (size < kCpuTile && next < end && Sample::unpack(rotation.samples[next]).bundle == tile[0].bundle)
+        tile[size++] = Sample::unpack(rotation.samples[next++]);
+      hash_sample_tile(state, call, rotation, tile, size);
+    }
   });
 }
 
-// One thread needs no screen: the rules run once, and claim what they pass.
-void verify_request(const State& state, const Batch& batch, int64_t row, Hashing hashing) {
-  const uint64_t call = state.control->call;
-  const Span span = span_of(state, batch, row);
-  count_request(state, batch, span, hashing != Hashing::kAll);
-  check_span(state, batch, span);
-  for (int32_t position = span.first, slot = -1; position < span.end; ++position) {
-    slot = check_position(state, batch, span, position, slot);
-    if (slot < 0 || hashing == Hashing::kNone) continue;
-    const bool wanted =
-        hashing == Hashing::kAll ||
-        is_due(state, state.due[slot], visit_page(state, call, slot, atomic_load(state.clock_of(slot))));
-    if (wanted && state.records[slot].position >= kLowestPosition) claim(state, call, slot, row);
-  }
-}
-
-void record_chain(const State& state, const Batch& batch, int64_t row) {
-  const Query query = query_of(batch, row);
-  if (query.begin == query.end) return;
-  const auto walk = [&](uint64_t& running, int64_t owner, int32_t end, bool store = false) {
-    const bool all = chains_unstored_tokens(state, batch, owner, end);
-    for (int32_t index = query_of(batch, owner).begin; index < end; ++index) {
-      const NewToken token = new_token(state, batch, state.control->call, index);
-      if (store && token.target) store_link(token, running);
-      if (token.live || all) running = link(running, token.token, token.position);
-    }
-  };
-  const uint64_t first = first_prev(state, batch, row, walk);
-  const int32_t branch = first_branch(batch, query);
-  if (uint64_t running = first; branch > query.begin) walk(running, row, branch, true);
-  for (int32_t index = branch; index < query.end; ++index) {
-    const NewToken token = new_token(state, batch, state.control->call, index);
-    if (token.target) store_link(token, prev_in_tree(state, batch, parent_of(batch, query, index), first));
-  }
-}
+struct CpuStep : Step {
+  std::unique_ptr<MailboxHeader[]> memory;
+};
 
 }  // namespace
 
-void verify(Cpu cpu, const State& state, const Batch& batch, Hashing hashing) {
-  open_with_writers(cpu, state, batch);
-  state.control->counters.steps += hashing != Hashing::kAll;
-  state.end_call();
-  const int64_t grain = kPassGrain / std::max<int64_t>(batch.table_width * state.page_size.value, 1);
-  parallel_for(cpu, batch.num_requests, grain, [&](int64_t begin, int64_t end) {
-    for (int64_t row = begin; row < end; ++row) verify_request(state, batch, row, hashing);
-  });
-  run_job(cpu, state, state.num_slots, CompareQueuedBytes{&batch, hashing == Hashing::kDue});
+void open_call(Cpu, const State& state, const Call& given) {
+  Call call = given;
+  number_call(state, call);
+  call.offsets_in_order = true;
+  for (int64_t request = 0; tokens_to_stamp(call) > 0 && request < call.batch.num_requests; ++request)
+    call.offsets_in_order &= !query_of(call.batch, request).problem.reasons;
+  for (int64_t token = 0; token < tokens_to_stamp(call); ++token)
+    call.replaces_records |= stamp_writer(state, call, token);
+  state.control->call = call;
 }
 
-void record(Cpu cpu, const State& state, const Batch& batch) {
-  open_with_writers(cpu, state, batch);
-  state.end_call();
-  for (int64_t row = 0; row < batch.num_requests; ++row) {
-    check_query(state, batch, row);
-    record_chain(state, batch, row);
+void hash_and_close(Cpu cpu, const State& state, int64_t max_slots) {
+  const Call& call = state.control->call;
+  for (int index = 0; index < kRotations; ++index) hash_samples(cpu, state, call, index);
+  call.writes() ? run_job<true>(cpu, state, max_slots, HashQueued{})
+                : run_job(cpu, state, max_slots, HashQueued{});
+  close_call(state, call);
+}
+
+void run_batch(Cpu cpu, Guard& guard, const Call& call, Halves halves) {
+  const State& state = guard.state;
+  if (halves & kRecords) {
+    open_call(cpu, state, call);
+    check_records(cpu, state, state.control->call);
   }
-  for (int64_t index = 0; index < batch.num_tokens; ++index)
-    state.control->counters.slots_recorded += check_token(state, batch, index);
-  run_job(cpu, state, batch.num_tokens, StoreDigests{batch});
+  if (!(halves & kBytesAfter)) return;
+  if (guard.check_padding && call.is_step()) run_job<true>(cpu, state, 0, ScanPadding{});
+  hash_and_close(cpu, state, state.num_slots);
+}
+
+std::unique_ptr<Step> new_step(Cpu, Guard&, uint64_t entries, bool) {
+  auto step = std::make_unique<CpuStep>();
+  const uint64_t bytes = mailbox_bytes(entries);
+  step->memory = std::make_unique<MailboxHeader[]>(bytes / sizeof(MailboxHeader));
+  step->call.mailbox = mailbox_in(step->memory.get(), bytes, false);
+  return step;
 }
 
 void zero(Cpu, void* memory, int64_t bytes) { std::memset(memory, 0, bytes); }
@@ -78,7 +149,7 @@ void upload(Cpu, const void* target, const void* source, int64_t bytes) {
   if (bytes > 0) std::memcpy(const_cast<void*>(target), source, bytes);
 }
 
-void check_log_memory(Cpu, void*) {}
+void connect(Cpu, Guard&) {}
 
 template struct SlotCalls<Cpu>;
 

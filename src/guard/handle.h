@@ -1,16 +1,82 @@
-// What a Guard* points to.
+// What a Guard* and a Step* point to.
 #pragma once
 
+#include <atomic>
+#include <memory>
+#include <mutex>
+#include <shared_mutex>
+#include <vector>
+
+#include "common/backend.h"
 #include "guard/state.h"
 
 namespace kvcanary {
+
+// As it is, a step on a CPU, whose work is finished when its calls return.
+struct Step {
+  enum class Stage { kOpen, kEnded, kForwardFailed };
+
+  virtual ~Step() = default;
+  // Makes the step's stream wait for the device's, and returns the device with the step's stream.
+  virtual Device fork(const Device& device) { return device; }
+  // Marks the end of the step's work.
+  virtual void seal() {}
+  // These wait for that mark: the device's stream, and this thread.
+  virtual void join(const Device&) {}
+  virtual void wait() {}
+
+  Guard* guard = nullptr;
+  guard::Call call = {};
+  Device device = {};  // the one that it began on
+  std::atomic<Stage> stage = Stage::kOpen;
+  bool is_captured() const { return call.mailbox.keeps_unread; }
+
+  uint64_t last_call_read = 0, last_overflow_read = 0;
+  bool ok = false;
+  std::vector<DamagedRequest> requests;
+  std::vector<int64_t> pages;
+};
+
+namespace guard {
+
+struct GpuResources;
+
+// Each gives the step a mailbox of at least this many entries.
+std::unique_ptr<Step> new_step(Cpu cpu, Guard& guard, uint64_t entries, bool captured);
+std::unique_ptr<Step> new_step(Cuda cuda, Guard& guard, uint64_t entries, bool captured);
+inline bool is_capturing(Cpu) { return false; }
+bool is_capturing(Cuda cuda);
+
+// Held through every call. A fork waits for all that are held, so that the child finds each Guard between
+// calls.
+class CallLock {
+ public:
+  explicit CallLock(Guard& guard);
+
+ private:
+  std::shared_lock<std::shared_mutex> against_fork_;
+  std::lock_guard<std::mutex> own_;
+};
+
+void expect_own_device(const Guard& guard, const Device& device);
+// Refuses a call in the middle of a step, and orders it after one that has ended.
+void follow_last_step(Guard& guard, const Device& device);
+void validate(const char* name, const Indices& indices, bool required);
+Batch validated(const State& state, const Batch& given, bool needs_tokens = true);
+
+}  // namespace guard
 
 struct Guard {
   guard::State state;
   DeviceKind kind;
   int32_t ordinal;
-  int64_t bytes_per_slot;
   bool check_padding;
+
+  std::mutex mutex;
+  std::shared_ptr<guard::GpuResources> gpu;
+  std::vector<std::unique_ptr<Step>> steps;
+  std::vector<Step*> spare_steps;
+  Step* unjoined = nullptr;  // the step that has begun and is not done
 };
 
 }  // namespace kvcanary

@@ -18,6 +18,8 @@ struct Finding {
   }
 };
 
+KVC_HD Finding finding(Reason reason, int64_t expected, int64_t found) { return {reason, expected, found}; }
+
 struct Place {
   bool has_request;
   int64_t request, position, slot;
@@ -28,7 +30,10 @@ struct LogEntry {
   uint64_t ready;  // its sequence number + 1, stored last
   Place place;
   Finding finding;
-  int64_t step, count;
+  int64_t step, last_good_step;
+  uint64_t key;
+  int64_t count;
+  int64_t count_taken;  // what the host saw of `count` when it took the entry
 };
 
 struct LogCell {
@@ -47,11 +52,22 @@ struct LogCursor {
   uint64_t taken;  // the host's, as it stood when this call began
   uint64_t used[kShares];
   int64_t found, dropped;
+  int64_t last_drop_step;
 };
+
+// The one rule for "the same violation": its slot, reasons and sources. Without a slot, the request, position
+// and bad value tell violations apart.
+KVC_HD uint64_t violation_key(const Place& place, const Finding& finding, const uint64_t* sources,
+                              uint32_t source_words) {
+  uint64_t key = mix(mix(finding.reasons) ^ place.slot);
+  if (place.slot < 0) key = mix(link(key, place.request, place.position) ^ finding.found);
+  for (uint32_t word = 0; sources && word < source_words; ++word) key = mix(key ^ sources[word]);
+  return key | 1;
+}
 
 struct Log {
   LogCursor* cursor;
-  LogCell* cells;   // [kShares, cells_per_share()], for the entries written since `cursor->taken` last moved
+  LogCell* cells;   // [kShares, cells_per_share()], for the entries from `cursor->taken` on
   uint64_t* taken;  // host memory
   char* entries;    // host memory
   uint32_t capacity;
@@ -66,26 +82,44 @@ struct Log {
   KVC_HD static uint64_t* source_bits(LogEntry* entry) { return reinterpret_cast<uint64_t*>(entry + 1); }
   KVC_HD bool outstanding() const { return cursor->written != cursor->taken; }
 
-  // One thread, while nothing reports. It reads host memory only while entries are outstanding.
-  KVC_HD void refresh() const {
+  // Catches up with what the host has taken. One thread, while nothing reports. It reads host memory only
+  // while entries are outstanding.
+  KVC_HD_COLD void refresh() const {
     if (!outstanding()) return;
-    const uint64_t now = atomic_load(taken), left = cursor->written - now;
-    if (now == cursor->taken) return;
+    const uint64_t before = cursor->taken, now = atomic_load(taken);
+    if (now == before) return;
+    system_fence();
+    for (uint64_t sequence = before; sequence < now; ++sequence) log_late_repeats(entry(sequence));
+    for (uint32_t i = 0; i < kShares * cells_per_share(); ++i) cells[i] = {};
+    cursor->used[kBySlot] = 0;
+    for (uint64_t sequence = now; sequence < cursor->written; ++sequence) {
+      if (LogCell* cell = find_or_insert(kBySlot, entry(sequence)->key).cell) cell->entry = sequence + 1;
+    }
+    const uint64_t left = cursor->written - now;
     cursor->taken = now;
     cursor->used[kBySlot] = left < capacity ? left : capacity;
     cursor->used[kByRequest] = left - cursor->used[kBySlot];
-    for (uint32_t i = 0; i < kShares * cells_per_share(); ++i) cells[i] = {};
   }
 
+  // An entry for kBytes stays hidden from the host until `release`, since its last good step depends on what
+  // the call finds in the rest of its page.
   KVC_HD_COLD void report(int64_t step, Place place, Finding finding, const uint64_t* sources) const {
     atomic_add(&cursor->found, 1);
-    const LogEntry value = {0, place, finding, step, 1};
+    const LogEntry value = {0, place, finding, step, -1, violation_key(place, finding, sources, source_words),
+                            1, 0};
     for (Share share = kBySlot; share != kShares; share = Share(share + 1)) {
-      const Lookup lookup = find_or_insert(share, key_of(share, place, finding, sources));
+      const Lookup lookup = find_or_insert(
+          share, share == kBySlot ? value.key : link(finding.reasons, place.request, place.has_request) | 1);
       if (lookup.inserted && append(share, *lookup.cell, value, sources)) return;
       if (!lookup.inserted && lookup.cell && share == kBySlot && repeat(*lookup.cell)) return;
     }
     atomic_add(&cursor->dropped, 1);
+    atomic_store(&cursor->last_drop_step, step);
+  }
+
+  KVC_HD void release(uint64_t sequence) const {
+    system_fence();
+    atomic_store(&entry(sequence)->ready, sequence + 1);
   }
 
  private:
@@ -97,14 +131,22 @@ struct Log {
     bool inserted;
   };
 
-  KVC_HD uint64_t key_of(Share share, const Place& place, const Finding& finding,
-                         const uint64_t* sources) const {
-    if (share == kByRequest) return link(finding.reasons, place.request, place.has_request) | 1;
-    uint64_t key = mix(mix(finding.reasons) ^ place.slot);
-    // Without a slot, the request and the bad value tell violations apart.
-    if (place.slot < 0) key = mix(link(key, place.request, place.position) ^ finding.found);
-    for (uint32_t word = 0; sources && word < source_words; ++word) key = mix(key ^ sources[word]);
-    return key | 1;
+  // The host may take an entry while a call is still raising its count. The rest becomes a new entry, whose
+  // place in the ring is this one's or that of one before it.
+  KVC_HD void log_late_repeats(LogEntry* old) const {
+    LogEntry late = *old;
+    late.count -= late.count_taken;
+    if (late.count == 0) return;
+    late.ready = 0;
+    store(cursor->written, late, source_bits(old));
+    release(cursor->written++);
+  }
+
+  KVC_HD void store(uint64_t sequence, const LogEntry& value, const uint64_t* sources) const {
+    LogEntry* target = entry(sequence);
+    *target = value;
+    for (uint32_t word = 0; word < source_words; ++word)
+      source_bits(target)[word] = sources ? sources[word] : 0;
   }
 
   KVC_HD Lookup find_or_insert(Share share, uint64_t key) const {
@@ -129,12 +171,8 @@ struct Log {
       return false;
     }
     const uint64_t sequence = atomic_add(&cursor->written, 1);
-    LogEntry* target = entry(sequence);
-    *target = value;
-    for (uint32_t word = 0; word < source_words; ++word)
-      source_bits(target)[word] = sources ? sources[word] : 0;
-    system_fence();
-    atomic_store(&target->ready, sequence + 1);
+    store(sequence, value, sources);
+    value.finding.reasons == kBytes ? system_fence() : release(sequence);
     atomic_store(&cell.entry, sequence + 1);
     return true;
   }

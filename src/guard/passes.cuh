@@ -2,68 +2,110 @@
 #pragma once
 
 #include "digest/hash.cuh"
-#include "guard/state.h"
+#include "guard/evidence.h"
 
 namespace kvcanary::guard {
 
 constexpr int kPassThreads = 256;
 
-template <Role role, class Pass>
+// All of a block's threads call this, and then wait for each other before they use the copy.
+__device__ __forceinline__ void copy_call(void* target, const Call& source) {
+  for (int word = threadIdx.x; word < sizeof(Call) / sizeof(uint64_t); word += blockDim.x)
+    static_cast<uint64_t*>(target)[word] = reinterpret_cast<const uint64_t*>(&source)[word];
+}
+
+// The block's own copy of the call, since nearly every rule reads it.
+__device__ __forceinline__ Call& block_call(const Call& source) {
+  __shared__ uint64_t words[sizeof(Call) / sizeof(uint64_t)];
+  copy_call(words, source);
+  __syncthreads();
+  return *reinterpret_cast<Call*>(words);
+}
+
+// Adds the block's `share` to a count, and returns whether that made it `total`. The block then sees all that
+// the others wrote before they added theirs.
+__device__ __forceinline__ bool finishes_last(uint32_t* count, uint32_t share, uint32_t total) {
+  __syncthreads();
+  bool last = false;
+  if (threadIdx.x == 0 && share > 0) {
+    __threadfence();
+    last = share == total || atomic_add(count, share) + share == total;
+    if (last) __threadfence();
+  }
+  return __syncthreads_or(last);
+}
+
+template <class Pass>
 __global__ void __launch_bounds__(kPassThreads)
     pass_kernel(const __grid_constant__ State state, int64_t count, const __grid_constant__ Pass pass) {
-  if (grid_thread() == grid_threads() - 1)
-    state.take_role<role>();  // the thread least likely to have other work
   for (int64_t i = grid_thread(); i < count; i += grid_threads()) pass(state, i);
 }
 
 // Calls `pass(state, i)` for each i in [0, count).
-template <Role role, class Pass>
+template <class Pass>
 void run_pass(Cuda cuda, const State& state, int64_t count, const Pass& pass) {
-  const unsigned blocks = capped_blocks(cuda, ceil_div<int64_t>(count + kWarp, kPassThreads), 16);
-  launch<pass_kernel<role, Pass>>(cuda, {blocks, kPassThreads}, state, count, pass);
+  const unsigned blocks = capped_blocks(cuda, ceil_div<int64_t>(count, kPassThreads), 16);
+  launch<pass_kernel<Pass>>(cuda, {blocks, kPassThreads}, state, count, pass);
 }
 
-// One block takes every `stride`-th tile of a job, from `tile` on.
-template <class Job>
-__device__ __forceinline__ void work_on_job(const State& state, const Job& job, int64_t tile,
-                                            int64_t stride) {
-  __shared__ unsigned long long flagged[kHashThreads];
-  static_assert(kMaxGuardSources / 64 <= kHashThreads, "a tile of one slot holds its bits");
-  const int size = slots_per_tile(state.sources.count);
-  const uint32_t words = state.log.source_words;
-  if (threadIdx.x < state.sources.count) prefetch(state.sources.items + threadIdx.x);
-  for (const int64_t count = job.count(state); tile * size < count; tile += stride) {
-    const int64_t item = tile * size + threadIdx.x;
-    const int64_t slot = threadIdx.x < size && item < count ? job.slot(state, item) : -1;
-    flagged[threadIdx.x] = 0;
-    for (int source = 0; !Job::kStoresKv && slot >= 0 && source < state.sources.count; source += 8)
-      prefetch(state.digests_of(slot) + source);
-    const SlotDigest mine = hash_tile<Job::kFindNonFinite>(
-        state.sources, slot, [&](int index, int64_t row_slot, int source, RowDigest found) {
-          const bool flag = job.flag(state, row_slot, source, found);
-          if (flag) atomicOr(&flagged[index * words + source / 64], 1ull << source % 64);
-          return flag || Job::kStoresKv;
-        });
-    if (slot >= 0)
-      job.finish(state, item, slot, mine.kv, reinterpret_cast<uint64_t*>(flagged + mine.index * words));
-    __syncthreads();
+template <class Body>
+__global__ void __launch_bounds__(kPassThreads)
+    team_kernel(const __grid_constant__ State state, const __grid_constant__ Body body) {
+  body(state);
+}
+
+template <class Body>
+void run_team(Cuda cuda, const State& state, const Body& body) {
+  launch<team_kernel<Body>>(cuda, {1, kPassThreads}, state, body);
+}
+
+// A block hashes one tile of a job. Only its first `state.tile_slots` threads may bring a slot.
+template <bool kScan, class Job>
+__device__ __forceinline__ void hash_subjects(const State& state, const Call& call, const Job& job,
+                                              const Subject& subject) {
+  static_assert(kTileRows == kHashThreads);
+  __shared__ uint64_t words[kEvidenceWordsPerTile];
+  const auto evidence_of = [&](int thread) {
+    return Evidence(state, words + thread * evidence_words(state));
+  };
+  uint32_t facts = 0;
+  if (subject.slot >= 0) {
+    for (int64_t byte = 0; byte < state.digests.bytes_per_slot(); byte += 64)
+      prefetch(state.digests.of_slot(subject.slot) + byte);
+    facts = job.facts(state, call, subject);
+    evidence_of(threadIdx.x).start(facts, subject.item);
   }
-}
-
-inline Grid job_grid(Cuda cuda, const State& state, int64_t max_count) {
-  const int64_t tiles = ceil_div<int64_t>(max_count, slots_per_tile(state.sources.count));
-  return {capped_blocks(cuda, tiles, kHashBlocksPerMultiprocessor), kHashThreads, kHashSharedBytes};
+  const uint64_t kv = hash_tile<kScan>(
+      state.sources, subject.slot,
+      [&](int thread, int64_t slot, int source, RowDigest found) {
+        return job.visit(state, slot, source, found, evidence_of(thread));
+      },
+      {.folds = bool(__syncthreads_or(facts & kMayNeedKv)), .interleaved = state.interleaved});
+  if (subject.slot >= 0) job.finish(state, call, subject, kv, evidence_of(threadIdx.x));
 }
 
 template <class Job>
+__device__ __forceinline__ Subject subject_in_tile(const State& state, const Call& call, const Job& job,
+                                                   int64_t tile, int64_t count) {
+  const int64_t index = tile * state.tile_slots + threadIdx.x;
+  return threadIdx.x < state.tile_slots && index < count ? job.subject(state, call, index) : Subject{};
+}
+
+template <bool kScan, class Job>
 __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     job_kernel(const __grid_constant__ State state, const __grid_constant__ Job job) {
-  work_on_job(state, job, blockIdx.x, gridDim.x);
+  const Call& call = block_call(state.control->call);
+  const int64_t count = job.count(state, call);
+  for (int64_t tile = blockIdx.x; tile * state.tile_slots < count; tile += gridDim.x)
+    hash_subjects<kScan>(state, call, job, subject_in_tile(state, call, job, tile, count));
 }
 
-template <class Job>
+// kScan looks for NaN and Inf too.
+template <bool kScan = false, class Job>
 void run_job(Cuda cuda, const State& state, int64_t max_count, const Job& job) {
-  launch<job_kernel<Job>>(cuda, job_grid(cuda, state, max_count), state, job);
+  const unsigned blocks =
+      capped_blocks(cuda, ceil_div<int64_t>(max_count, state.tile_slots), kHashBlocksPerMultiprocessor);
+  launch<job_kernel<kScan, Job>>(cuda, {blocks, kHashThreads, kHashSharedBytes}, state, job);
 }
 
 }  // namespace kvcanary::guard

@@ -12,17 +12,21 @@ Status guard_next_violation(Guard* guard, Violation* violation, uint64_t* source
     guard::LogEntry* entry = log.entry(sequence);
     if (__atomic_load_n(&entry->ready, __ATOMIC_ACQUIRE) != sequence + 1)
       return deliver(Violation{}, violation);
+    const int64_t count = atomic_load(&entry->count);
     deliver(Violation{.reasons = entry->finding.reasons,
                       .has_request = entry->place.has_request,
                       .request = entry->place.request,
                       .position = entry->place.position,
                       .slot = entry->place.slot,
                       .step = entry->step,
-                      .count = atomic_load(&entry->count),
+                      .count = count,
                       .expected = entry->finding.expected,
-                      .found = entry->finding.found},
+                      .found = entry->finding.found,
+                      .last_good_step = entry->last_good_step,
+                      .key = entry->key},
             violation);
     if (source_bits) std::copy_n(log.source_bits(entry), log.source_words, source_bits);
+    entry->count_taken = count;
     __atomic_store_n(log.taken, sequence + 1, __ATOMIC_RELEASE);
   });
 }
@@ -30,18 +34,19 @@ Status guard_next_violation(Guard* guard, Violation* violation, uint64_t* source
 Status guard_stats(const Guard* guard, GuardStats* stats) {
   return at_boundary([&] {
     KVC_REQUIRE(guard, "guard: expected a Guard, got null");
-    const guard::HostHeader host = *guard->state.host;
-    deliver(GuardStats{.steps = host.counters.steps,
-                       .slots_recorded = host.counters.slots_recorded,
-                       .slots_checked = host.counters.slots_seen - host.counters.slots_skipped,
-                       .slots_skipped = host.counters.slots_skipped,
-                       .slots_without_history = host.counters.slots_without_history,
-                       .slots_hashed = host.counters.slots_hashed,
-                       .slots_not_hashed = host.counters.slots_not_hashed,
-                       .bytes_per_slot = guard->bytes_per_slot,
-                       .violations_found = host.log.found,
-                       .violations_dropped = host.log.dropped,
-                       .slots_recorded_blank = host.counters.slots_recorded_blank},
+    const guard::Totals totals = guard->state.host->totals;
+    deliver(GuardStats{.steps = totals.steps,
+                       .slots_recorded = totals.slots_recorded,
+                       .slots_checked = totals.slots_checked,
+                       .slots_skipped = totals.slots_skipped,
+                       .slots_without_history = totals.slots_without_history,
+                       .slots_hashed = totals.slots_hashed,
+                       .slots_not_hashed = totals.slots_not_hashed,
+                       .bytes_per_slot = guard->state.bytes_per_slot,
+                       .violations_found = totals.violations_found,
+                       .violations_dropped = totals.violations_dropped,
+                       .slots_recorded_blank = totals.slots_recorded_blank,
+                       .keeps_tags = guard->state.digests.are_tags()},
             stats);
   });
 }

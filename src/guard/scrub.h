@@ -1,104 +1,228 @@
-// Which slots a call hashes, and the comparison of their bytes.
+// Chooses the bytes that a call hashes: a sample of rows from the slots that a step reads, and a queue of
+// slots to hash whole.
 //
-// A page counts the verifies that include it, and each of its slots has a deadline on that count. So a slot
-// is hashed on time however its readers come and go, and bytes that no request reads are never hashed.
+// A slot moves one turn through its cycle at each step that reads it. So it is hashed on time however its
+// readers come and go, and bytes that no request reads are never hashed.
 #pragma once
 
-#include "guard/batch.h"
+#include "guard/writers.h"
 
 namespace kvcanary::guard {
 
-enum class Hashing { kNone, kDue, kAll };
-
-// Counts this call as a visit to the slot's page, once however many readers it has, and returns the count.
-// `clock` may be from before or after another reader's store: both lead to the same value.
-KVC_HD uint32_t visit_page(const State& state, uint64_t call, int64_t slot, uint64_t clock) {
-  if (uint32_t(clock >> 32) == uint32_t(call)) return uint32_t(clock);
-  const uint32_t visits = uint32_t(clock) + 1;
-  atomic_store(state.clock_of(slot), call << 32 | visits);
-  return visits;
-}
-
-// A deadline that is not within the coming period has passed, which also holds when the count wraps.
-KVC_HD bool is_due(const State& state, uint32_t due, uint32_t visits) {
-  return due - visits - 1 >= state.scrub_period;
-}
-
-// For a slot that was just hashed, in a closing pass. The phase changes from call to call and fits a window,
-// so that a slot which is soon rewritten is not always missed.
-KVC_HD void schedule_first_scrub(const State& state, int64_t slot) {
-  const bool short_lived = state.window && uint32_t(state.window) < state.scrub_period;
-  const uint32_t phase = uint32_t((mix(state.control->call << 28 | slot / 16) >> 32) *
-                                      (short_lived ? state.window : state.scrub_period) >>
-                                  32);
-  state.due[slot] = uint32_t(*state.clock_of(slot)) + 1 + phase;
-}
-
-// For a slot whose bytes have moved, which is when they most often go wrong.
-KVC_HD void make_due(const State& state, int64_t slot) { state.due[slot] = uint32_t(*state.clock_of(slot)); }
-
-// After any hashing. A slot that was on time keeps its phase; the late ones, which may be many, are spread
-// again.
-KVC_HD void reschedule(const State& state, int64_t slot, bool scrubbing) {
-  const uint32_t visits = uint32_t(*state.clock_of(slot)), due = state.due[slot];
-  if (scrubbing && due == visits) {
-    state.due[slot] = visits + state.scrub_period;
-  } else if (is_due(state, due, visits)) {
-    schedule_first_scrub(state, slot);
-  }
-}
-
-// Opening pass: has the slot hashed in this call. Of all who ask, the lowest row is named if it differs.
-KVC_HD void claim(const State& state, uint64_t call, int64_t slot, int64_t row) {
-  const uint64_t old = atomic_max(state.claims + slot, call << kStampBits | (kStampMask - row));
-  if (old >> kStampBits != call)
-    state.queue[atomic_add(&state.control->queued[call % 2], 1)] = uint32_t(slot);
-}
-
-// Leaves only the lowest bit set, and returns its index; -1 if there is none.
-KVC_HD int keep_lowest(uint64_t* bits, uint32_t words) {
-  int lowest = -1;
-  for (uint32_t word = 0; word < words; ++word) {
-    bits[word] = lowest < 0 ? bits[word] & -bits[word] : 0;
-    if (bits[word] == 0) continue;
-    for (lowest = word * 64; !(bits[word] >> lowest % 64 & 1);) ++lowest;
-  }
-  return lowest;
-}
-
-// A hashing job tells the back end how many items it has and each one's slot (negative: none), may `flag`
-// each source by its digest, and then gets to `finish` the slot with a bit for each flagged source. Its `kv`
-// is valid only if some source was flagged, or with kStoresKv.
-struct CompareQueuedBytes {
-  static constexpr bool kFindNonFinite = false, kStoresKv = false;
-  const Batch* batch;  // null where no request asks
-  bool scrubbing;
-
-  KVC_HD int64_t count(const State& state) const { return state.control->queued[state.control->call % 2]; }
-  KVC_HD int64_t slot(const State& state, int64_t item) const { return state.queue[item]; }
-  KVC_HD bool flag(const State& state, int64_t slot, int source, RowDigest found) const {
-    return found.digest != state.digests_of(slot)[source];
-  }
-
-  KVC_HD void finish(const State& state, int64_t item, int64_t slot, uint64_t kv, uint64_t* flagged) const {
-    if (item == 0) {
-      atomic_add(&state.control->counters.slots_hashed, count(state));
-      if (scrubbing) atomic_add(&state.control->counters.slots_not_hashed, -count(state));
-    }
-    reschedule(state, slot, scrubbing);
-    uint64_t differs = 0;
-    for (uint32_t word = 0; word < state.log.source_words; ++word) differs |= flagged[word];
-    if (differs)
-      report(state, slot, state.records[slot].position, finding(kBytes, state.records[slot].kv, kv), flagged);
-  }
-
-  KVC_HD_COLD void report(const State& state, int64_t slot, int64_t position, Finding result,
-                          const uint64_t* flagged) const {
-    if (!batch) return state.report({false, 0, position, slot}, result, flagged);
-    const int64_t row = kStampMask - (state.claims[slot] & kStampMask);
-    if (pending_in(state, *batch, slot).position < span_of(state, *batch, row).end) return;
-    state.report(place_of(*batch, row, position, slot), result, flagged);
-  }
+enum ScrubFlag : uint32_t {
+  kUnread = 1 << 0,        // no step has read it since it was written or moved, so it has no turn yet
+  kMoved = 1 << 1,         // its bytes were copied here, which is when they most often go wrong
+  kQueued = 1 << 2,        // it is in this call's queue
+  kHashedWhole = 1 << 3,   // in the step that last read it, or later
+  kDamaged = 1 << 4,       // its bytes differed when last hashed whole. `intact_at` is their last good step
+  kNewlyDamaged = 1 << 5,  // and they had not before
+  kSumming = 1 << 6,       // a bit for each rotation: its running checksum has all of its group's rows so far
 };
+
+// One word, so that of all the requests that read a slot in one step, exactly one moves it on.
+struct ScrubState {
+  static constexpr uint32_t kStepMask = (1 << 28) - 1, kMaxGap = 127, kMaxRegular = 511;
+
+  uint32_t flags;
+  uint32_t step;  // the low bits of the last that read or wrote it
+  uint32_t turn;
+  // It was also read `gap` steps before that, and so on, `regular` times in all. The gap is 0 at its first
+  // read.
+  uint32_t gap, regular;
+
+  KVC_HD static ScrubState unpack(uint64_t word) {
+    const auto low = uint32_t(word);
+    return {low & 0xFF, uint32_t(word >> 36), low >> 8 & 0xFFF, low >> 20 & kMaxGap,
+            uint32_t(word >> 27) & kMaxRegular};
+  }
+  KVC_HD uint64_t pack() const {
+    return flags | turn << 8 | gap << 20 | uint64_t{regular} << 27 | uint64_t{step} << 36;
+  }
+  static_assert(kTurnBits == 12 && kSumming << (kRotations - 1) <= 0xFF);
+
+  KVC_HD uint32_t steps_before(int64_t now) const { return (uint32_t(now) - step) & kStepMask; }
+  KVC_HD bool was_read_in(int64_t now) const { return steps_before(now) == 0 && !(flags & kUnread); }
+};
+
+// For a slot that has just got a new record.
+KVC_HD void restart_scrub(const State& state, const Call& call, int64_t slot, bool moved, int64_t intact_at) {
+  state.scrub[slot] = ScrubState{kUnread | (moved ? kMoved : 0u), uint32_t(call.step), 0, 0, 0}.pack();
+  state.intact_at[slot] = uint32_t(intact_at);
+}
+
+KVC_HD void append_to_queue(const State& state, int64_t slot, int64_t request) {
+  state.queue[atomic_add(&state.control->progress.queued, 1)] = {int32_t(slot), int32_t(request)};
+}
+
+// Has the slot hashed whole in this call. If it differs, the first request that asked is named.
+KVC_HD void enqueue(const State& state, int64_t slot, int64_t request) {
+  if (atomic_or(state.scrub + slot, kQueued | kHashedWhole) & kQueued) return;
+  append_to_queue(state, slot, request);
+  atomic_add(&state.control->tally.slots_queued, 1);
+}
+
+// One bundle of one slot. Packed, samples sort by bundle.
+struct Sample {
+  int32_t slot, request, bundle;
+  bool extra;  // outside the schedule, and so no part of a running checksum
+
+  KVC_HD static Sample unpack(uint64_t word) {
+    return {int32_t(word >> 24 & 0x3FFFFFFF), int32_t(word >> 1 & kMaxBatchSize), int32_t(word >> 54),
+            bool(word & 1)};
+  }
+  KVC_HD uint64_t pack() const {
+    return uint64_t(bundle) << 54 | uint64_t(slot) << 24 | uint32_t(request) << 1 | extra;
+  }
+  static_assert(kBatchIndexBits == 23 && kBundleBits == 10);
+};
+
+// Needs a place that Progress::sampled has given out. The list has room for more than the mean share of the
+// whole cache; past that, a slot is hashed whole.
+KVC_HD void put_sample(const State& state, const Rotation& rotation, uint32_t place, const Sample& sample) {
+  if (place >= rotation.sample_capacity) return enqueue(state, sample.slot, sample.request);
+  rotation.samples[place] = sample.pack();
+}
+
+KVC_HD uint32_t count_samples(const State& state, int rotation) {
+  return std::min(state.control->progress.sampled[rotation],
+                  +state.schedule.rotations[rotation].sample_capacity);
+}
+
+// Notes that this step reads the slot's page, and returns the last step before it that did. `seen` is the
+// page's word in `visits`, from before or after another reader's store: both lead to the same result.
+KVC_HD uint32_t visit_page(const State& state, const Call& call, int64_t slot, uint64_t seen) {
+  if (uint32_t(seen) == uint32_t(call.step)) return uint32_t(seen >> 32);
+  atomic_store(state.visits + state.page_of(slot), seen << 32 | uint32_t(call.step));
+  return uint32_t(seen);
+}
+
+// Whether a step read the slot's page, at `last_visit`, and left the slot out. The scrub's promise counts
+// such steps too.
+KVC_HD bool missed_a_turn(const ScrubState& scrub, uint32_t last_visit) {
+  return scrub.steps_before(last_visit) - 1 < ScrubState::kStepMask / 2;
+}
+
+// The turn that a slot is at in this step, whether or not it has been moved on yet. One that has none starts
+// at a random turn, so that runs which were written together do not all hash the same source at once.
+KVC_HD uint32_t turn_in(const State& state, const Call& call, const ScrubState& scrub, int32_t slot) {
+  const uint32_t cycle = state.schedule.cycle.value;
+  if (scrub.flags & kUnread)
+    return uint32_t(uint64_t{(uint32_t(slot) + scrub.step) * 0x9E3779B9u} * cycle >> 32);
+  return scrub.was_read_in(call.step) ? scrub.turn : scrub.turn + 1 == cycle ? 0 : scrub.turn + 1;
+}
+
+// What a step's read does to a slot.
+struct Turn {
+  ScrubState next;
+  bool whole;
+  int bundles[kRotations];
+};
+
+KVC_HD bool starts_group(const State& state, const Rotation& rotation, int bundle) {
+  return state.digests.are_tags() && bundle != kNoBundle && rotation.bundles_per_group.remainder(bundle) == 0;
+}
+
+// `run_turn` is that of the first slot in its run, which a slot joins whenever it has no cycle to complete.
+KVC_HD Turn plan_turn(const State& state, const Call& call, const ScrubState& old, int32_t position,
+                      uint32_t run_turn, bool missed, bool audited) {
+  const bool restarts = missed || (old.flags & kUnread);
+  const uint32_t gap = old.flags & kUnread ? 0 : old.steps_before(call.step);
+  Turn turn;
+  turn.whole = audited || missed || (old.flags & kMoved);
+  turn.next.flags = old.flags & (turn.whole ? kDamaged : kDamaged | kSumming | kSumming << 1);
+  turn.next.step = uint32_t(call.step);
+  turn.next.turn = restarts ? run_turn : turn_in(state, call, old, 0);
+  turn.next.gap = std::min(gap, +ScrubState::kMaxGap);
+  turn.next.regular = restarts || gap > ScrubState::kMaxGap ? 0
+                      : gap == old.gap ? std::min(old.regular + 1, +ScrubState::kMaxRegular)
+                                       : 1;
+  for (int index = 0; index < kRotations; ++index) {
+    const Rotation& rotation = state.schedule.rotations[index];
+    turn.bundles[index] = kNoBundle;
+    if (rotation.num_bundles == 0) continue;
+    if (!turn.whole) turn.bundles[index] = state.schedule.bundle_at(rotation, turn.next.turn, position);
+    if (starts_group(state, rotation, turn.bundles[index])) turn.next.flags |= kSumming << index;
+  }
+  return turn;
+}
+
+// For the reader that took the turn. A tag misses one change in 65,536, so as a slot starts a group, the rows
+// of the group before are held to their checksum. Returns false if they fail.
+KVC_HD bool close_groups(const State& state, int32_t slot, const ScrubState& old, const Turn& turn) {
+  bool intact = true;
+  for (int index = 0; index < kRotations; ++index) {
+    const Rotation& rotation = state.schedule.rotations[index];
+    if (!starts_group(state, rotation, turn.bundles[index])) continue;
+    const uint32_t started = rotation.bundles_per_group.quotient(turn.bundles[index]);
+    const uint32_t ended = rotation.first_group + (started ? started : rotation.num_groups) - 1;
+    if (old.flags & kSumming << index)
+      intact &= state.digests.checksum_matches(slot, ended, rotation.running_checksums[slot]);
+    rotation.running_checksums[slot] = 0;
+  }
+  return intact;
+}
+
+// One request's read of a slot, in two halves, so that a GPU can have several swaps in flight.
+struct Read {
+  int32_t slot = -1;                 // -1: its bytes are not to be hashed
+  uint64_t before = 0, swapped = 0;  // its word in `scrub`. They are equal for the reader that took the turn
+  Turn turn = {};
+};
+
+KVC_HD bool takes_turns(const State& state, const Call& call) {
+  return call.is_step() && state.schedule.scrubs;
+}
+
+// False for a verify with no scrub, which reads nothing but records.
+KVC_HD bool hashes_reads(const State& state, const Call& call) {
+  return call.purpose != Purpose::kVerify || state.schedule.scrubs;
+}
+
+// `visits` is the page's word, and `position` the record's.
+KVC_HD void start_read(const State& state, const Call& call, Read& read, int32_t position, uint64_t visits,
+                       uint32_t run_turn, bool audited) {
+  read.swapped = ~read.before;
+  const ScrubState old = ScrubState::unpack(read.before);
+  if (read.slot < 0 || !takes_turns(state, call) || old.was_read_in(call.step)) return;
+  const bool missed = state.visits && missed_a_turn(old, visit_page(state, call, read.slot, visits));
+  read.turn = plan_turn(state, call, old, position, run_turn, missed, audited);
+  read.swapped = atomic_cas(state.scrub + read.slot, read.before, read.turn.next.pack());
+}
+
+// Returns whether this reader is to list the turn's samples.
+KVC_HD bool finish_read(const State& state, const Call& call, const Read& read, int32_t request,
+                        bool audited) {
+  if (read.slot < 0) return false;
+  const ScrubState old = ScrubState::unpack(read.before);
+  const bool took_turn = read.swapped == read.before;
+  // A verdict must not call a step clean that read bytes which are known to be damaged.
+  const bool known_damaged = call.purpose == Purpose::kStep && (old.flags & kDamaged);
+  const bool due = took_turn && (!close_groups(state, read.slot, old, read.turn) || read.turn.whole);
+  if (audited || known_damaged || due) enqueue(state, read.slot, request);
+  return took_turn;
+}
+
+// A step hashes after the forward, when the bytes that a request read in this slot are gone.
+KVC_HD bool is_overwritten(const State& state, const Call& call, int64_t slot) {
+  return call.purpose == Purpose::kStep && writer_of(state, call, slot) >= 0;
+}
+
+// Once per request. The schedule may pass over a run that the request reads only part of, so a step takes one
+// more sample at each such end of the span.
+KVC_HD void sample_ends(const State& state, const Call& call, const Span& span) {
+  if (call.purpose != Purpose::kStep || !state.schedule.samples_every_run() || span.first == span.end ||
+      call.audits(span.request))
+    return;
+  const Rotation& rotation = state.schedule.rotations[0];
+  const auto bundle = int32_t(uint32_t(call.step) % rotation.num_bundles);
+  const auto sample = [&](int32_t position) {
+    const int32_t slot = locate(state, call.batch, span, position).slot;
+    if (!state.has_record(slot) || is_overwritten(state, call, slot)) return;
+    put_sample(state, rotation, atomic_add(&state.control->progress.sampled[0], 1),
+               {slot, span.request, bundle, true});
+  };
+  if (span.first % kRunLength != 0) sample(span.first);
+  if (span.end % kRunLength != 0) sample(span.end - 1);
+}
 
 }  // namespace kvcanary::guard

@@ -1,113 +1,186 @@
-// A Guard's tables, as its kernels take them.
-//
-// A call is an opening pass and one or more closing passes, in stream order. The opening pass stamps slots
-// and queues work, and never reports; the closing passes read the stamps. Stamps carry the call's number,
-// which lives on the device, so nothing is ever cleared and a replayed graph moves on like an eager call.
+// A Guard's tables, as its passes take them. docs/guard-state.md specifies them, and defines the words.
 #pragma once
 
-#include "common/divisor.h"
 #include "digest/layout.h"
+#include "guard/digests.h"
 #include "guard/log.h"
+#include "guard/mailbox.h"
+#include "guard/schedule.h"
 
 namespace kvcanary::guard {
 
 // A slot with no record says why in its position, so that checking a slot reads nothing else.
-constexpr int64_t kLowestPosition = -1;  // an engine's negative positions are stored as this
-constexpr int64_t kUnwrittenMark = -2;
-constexpr int64_t kFreedMark = -3;
-constexpr int64_t kReservedMark = -4;
+constexpr int32_t kLowestPosition = -1;  // an engine's negative positions are stored as this
+constexpr int32_t kUnwrittenMark = -2;
+constexpr int32_t kFreedMark = -3;
+constexpr int32_t kReservedMark = -4;
 
-// A stamp is the call's number above this many bits of payload.
-constexpr int kStampBits = 24;
-constexpr uint32_t kStampMask = (1u << kStampBits) - 1;
-constexpr int64_t kMaxBatchSize = (1 << (kStampBits - 1)) - 1;  // requests, and tokens
-constexpr int64_t kNoRequest = kStampMask;
+constexpr int kBatchIndexBits = 23;
+constexpr int64_t kMaxBatchSize = (1 << kBatchIndexBits) - 1;  // requests, and tokens
+constexpr int64_t kNoRequest = kMaxBatchSize;
 
-struct Counters {
-  int64_t steps, slots_recorded, slots_seen, slots_skipped, slots_without_history, slots_hashed,
-      slots_not_hashed, slots_recorded_blank;
+struct alignas(16) Link {
+  int64_t token;
+  uint64_t prev;
+};
+
+struct SlotRecord {
+  int64_t token;
+  uint64_t prev;
+  int32_t position;
+
+  KVC_HD bool exists() const { return position >= kLowestPosition; }
+  // The `prev` of the token that follows.
+  KVC_HD uint64_t next() const { return link(prev, token, position); }
+};
+
+// A slot to hash whole, and a request that reads or writes it.
+struct QueuedSlot {
+  int32_t slot, request;
+};
+
+enum class Purpose : uint8_t { kSlots, kVerify, kAudit, kRecord, kStep };
+
+// The arguments of the call in progress. They live on the device, so that the kernels after the first have
+// none that change, and can be launched together as one graph.
+struct Call {
+  Batch batch;
+  Purpose purpose = Purpose::kSlots;
+  const uint8_t* audited = nullptr;  // by request
+  Mailbox mailbox = {};
+
+  // The rest is filled in as the call opens.
+  uint64_t number = 0;
+  int64_t step = 0;
+  int64_t forward_step = 0;      // the last step whose forward has run by the time that this call hashes
+  int64_t last_verify_step = 0;  // the last step whose bytes were checked before its forward
+  int64_t found_before = 0;      // the log's count
+  uint64_t logged_before = 0;    // and its next sequence number
+  bool offsets_in_order = false;
+  bool replaces_records = false;  // some new token's slot has a record
+
+  KVC_HD bool is_step() const { return purpose == Purpose::kVerify || purpose == Purpose::kStep; }
+  KVC_HD bool reads() const { return is_step() || purpose == Purpose::kAudit; }
+  KVC_HD bool writes() const { return purpose == Purpose::kRecord || purpose == Purpose::kStep; }
+  KVC_HD bool audits(int64_t request) const {
+    return purpose == Purpose::kAudit || (audited && audited[request]);
+  }
+};
+
+// How a GPU divides a batch's cached positions between warps. The requests are cut into groups of
+// `group_size`, and a warp takes one stretch of positions in all the requests of one group.
+struct ReadPlan {
+  static constexpr int kGroups = 256, kStretch = 128;
+  uint32_t ends[kGroups];  // the running total of the groups' stretches
+  uint32_t group_size, unused;
+};
+
+// Zeroed as each call opens.
+struct Progress {
+  uint32_t queued, sampled[kRotations];
+  uint32_t tiles_taken, tiles_done;
+  uint32_t has_followers;  // some request's chain starts from a token of this very batch
+  uint32_t chain_blocks_done;
+  uint64_t mailed, mail_start, mail_room;
+};
+
+// Each only ever rises, so the host may read them while they change.
+struct Totals {
+  int64_t steps, slots_recorded, slots_recorded_blank, slots_checked, slots_skipped, slots_without_history,
+      slots_hashed, slots_not_hashed, violations_found, violations_dropped;
+};
+
+// What calls add to while they run, for the totals that are differences or quotients.
+struct Tally {
+  int64_t slots_seen = 0, slots_skipped = 0, slots_read_by_step = 0, slots_queued = 0, bytes_sampled = 0;
+  int64_t spare_bytes = 0;  // hashed, and too few to count as a slot yet
 };
 
 struct Control {
-  uint64_t next_call;       // read while a call opens, written while it closes
-  uint64_t call;            // the other way round
-  uint64_t suspect_call;    // the latest in which the GPU's screen saw something wrong
-  uint32_t queued[2];       // by the call's parity: a call zeroes the next one's
-  uint32_t opened, closed;  // blocks, while a GPU runs both passes of a record in one kernel
-  Counters counters;
+  Call call;
+  ReadPlan read_plan;
+  Progress progress;
+  Totals totals;
+  Tally tally;
   LogCursor log;
 };
 
 // The start of the log's block, in host memory.
 struct HostHeader {
   uint64_t taken;
-  Counters counters;
-  LogCursor log;
+  Totals totals;
 };
 
-// A pass's place in its call.
-enum class Role { kOpen, kClose, kAlone };
+// Never 0, which is a slot that was not reported.
+constexpr int64_t kReportMarks = UINT16_MAX;
+KVC_HD uint16_t report_mark(int64_t step) { return uint16_t(step % kReportMarks + 1); }
+
+struct PageSet {
+  uint64_t* words;
+
+  // Returns whether the page is new to the set.
+  KVC_HD bool add(int64_t page) const {
+    return !has(page) && !(atomic_or(words + page / 64, uint64_t{1} << page % 64) >> page % 64 & 1);
+  }
+  KVC_HD bool has(int64_t page) const { return atomic_load(words + page / 64) >> page % 64 & 1; }
+};
 
 struct State {
   Control* control;
   HostHeader* host;
   Log log;
   Layouts sources;
-  int64_t num_slots;
+  Schedule schedule;
+  Digests digests;
+  int64_t num_slots, bytes_per_slot;
   Divisor page_size;
-  uint32_t scrub_period;  // 0: no scrub
-  int32_t window;         // 0: none
+  int32_t window;  // 0: none
   int32_t ring_size;
+  int32_t tile_slots;  // how many slots a GPU's block hashes at once
+  bool interleaved;    // some source interleaves its slots
   bool check_stale_bytes;
   const int64_t* reserved_pages;
   int64_t num_reserved_pages;
 
   // By slot:
-  Record* records;
-  uint64_t* digests;  // [num_slots, sources.count]
+  Link* links;
+  int32_t* positions;
   int64_t* identities;
-  uint64_t* writers;  // stamp: the token that this call's batch stores here
-  uint64_t* claims;   // stamp: the first request of those for which this call hashes it
-  uint32_t* due;      // its page's count of visits at which the scrub next hashes it
-  uint32_t* queue;    // the slots that this call hashes, each once, so it cannot overflow
-  // By page: the low half of the latest verify's call number, above the count of verifies that included it.
-  uint64_t* clocks;
+  uint64_t* writers;    // writers.h
+  uint64_t* scrub;      // a packed ScrubState
+  uint32_t* intact_at;  // the low half of a step after whose forward all its bytes were right
+  uint16_t* reported;   // the report_mark of its latest finding
+  QueuedSlot* queue;    // this call's. It holds a slot at most once, so it cannot overflow
+  // By page:
+  uint64_t* visits;     // the low halves of the last two steps that read it. Null if a page is one slot
+  PageSet bad_pages;    // those with a finding. Both sets are empty between steps
+  PageSet later_pages;  // those computed after one
 
-  KVC_HD uint64_t* digests_of(int64_t slot) const { return digests + slot * sources.count; }
-  KVC_HD uint64_t* clock_of(int64_t slot) const { return clocks + page_size.quotient(uint32_t(slot)); }
+  KVC_HD SlotRecord record(int64_t slot) const {
+    const Link stored = links[slot];
+    return {stored.token, stored.prev, positions[slot]};
+  }
+  KVC_HD bool has_record(int64_t slot) const {
+    return in_range(slot, num_slots) && positions[slot] >= kLowestPosition;
+  }
+  KVC_HD int64_t page_of(int64_t slot) const { return page_size.quotient(uint32_t(slot)); }
+  KVC_HD int64_t num_pages() const { return page_of(num_slots); }
 
-  // One thread of the opening pass.
-  KVC_HD void begin_call() const {
-    const uint64_t call = control->next_call;
-    control->call = call;
-    control->queued[(call + 1) % 2] = 0;
-    // Not every time: a kernel's end waits for its writes to the host.
-    if (call % 31 == 0 || log.outstanding()) publish_stats();
-    log.refresh();
+  // Any request may write to a reserved page, so none is ever bad. Returns whether the page is new to the
+  // set.
+  KVC_HD bool add_page_of(int64_t slot, const PageSet& pages) const {
+    return in_range(slot, num_slots) && positions[slot] != kReservedMark && pages.add(page_of(slot));
   }
 
-  // One thread of a closing pass.
-  KVC_HD void end_call() const { control->next_call = control->call + 1; }
-
-  template <Role role>
-  KVC_HD void take_role() const {
-    if constexpr (role == Role::kOpen) begin_call();
-    if constexpr (role == Role::kClose) end_call();
-  }
-
-  KVC_HD void publish_stats() const {
-    host->counters = control->counters;
-    host->log = control->log;
-  }
-
-  KVC_HD void report(const Place& place, const Finding& finding,
+  KVC_HD void report(const Call& call, const Place& place, const Finding& finding,
                      const uint64_t* source_bits = nullptr) const {
-    if (finding.reasons) log.report(control->counters.steps, place, finding, source_bits);
+    if (!finding.reasons) return;
+    if (place.slot >= 0) atomic_store(reported + place.slot, report_mark(call.step));
+    if (call.purpose == Purpose::kStep) add_page_of(place.slot, bad_pages);
+    log.report(call.step, place, finding, source_bits);
   }
 
-  KVC_HD void skip_slot() const { atomic_add(&control->counters.slots_skipped, 1); }
+  KVC_HD void skip_slot() const { atomic_add(&control->tally.slots_skipped, 1); }
 };
-
-KVC_HD Finding finding(Reason reason, int64_t expected, int64_t found) { return {reason, expected, found}; }
 
 }  // namespace kvcanary::guard

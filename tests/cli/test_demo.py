@@ -1,6 +1,9 @@
+import contextlib
 import json
 import subprocess
 import sys
+from dataclasses import replace
+from unittest import mock
 
 import pytest
 import torch
@@ -62,7 +65,7 @@ def test_the_table_fits_80_columns():
 
 
 def test_a_miss_exits_1(monkeypatch):
-    monkeypatch.setattr(Guard, "verify", lambda *_: None)
+    monkeypatch.setattr(Guard, "step", lambda *_: contextlib.nullcontext(mock.Mock()))
     monkeypatch.setattr(Guard, "audit", lambda *_: None)
     result = demo("--model", "tiny")
     assert result.exit_code == 1
@@ -71,7 +74,10 @@ def test_a_miss_exits_1(monkeypatch):
 
 
 def test_a_false_alarm_exits_1(monkeypatch):
-    monkeypatch.setattr(Guard, "record", lambda *_: None)
+    step = Guard.step
+    monkeypatch.setattr(
+        Guard, "step", lambda guard, batch: step(guard, replace(batch, tokens=batch.tokens + 1))
+    )
     result = demo("--model", "tiny", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["clean"]["violations"] > 0

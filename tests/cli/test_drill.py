@@ -1,4 +1,6 @@
+import contextlib
 import json
+from unittest import mock
 
 import pytest
 from typer.testing import CliRunner
@@ -25,7 +27,14 @@ def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device, per
     assert result.exit_code == 0
 
 
+@contextlib.contextmanager
+def only_records(guard, batch):
+    yield mock.Mock()
+    guard.record(batch)
+
+
 def test_a_guard_that_checks_nothing_fails_the_drill(monkeypatch):
+    monkeypatch.setattr(kvcanary.Guard, "step", only_records)
     for call in ("verify", "audit", "sweep"):
         monkeypatch.setattr(kvcanary.Guard, call, lambda *arguments: None)
     result = drill("--device", "cpu", "--scrub-period", "2")

@@ -88,7 +88,32 @@ void a_cleared_struct_is_refused_and_loses_nothing() {
   guard_destroy(guard);
 }
 
+void a_step_gives_its_verdict_in_order() {
+  Guard* guard = tiny_guard();
+  const int64_t page = 2, length = 1, id = 77;
+  const Batch batch = {.num_requests = 1,
+                       .table_width = 1,
+                       .block_table = {&page},
+                       .prefix_lens = {&length},
+                       .request_ids = {&id}};
+  Step* step;
+  Verdict verdict;
+  CHECK_OK(guard_step_begin(guard, batch, nullptr, {}, &step));
+  CHECK(refused(guard_step_verdict(step, &verdict), "not ended", Status::kOutOfOrder));
+  CHECK(refused(guard_verify(guard, batch, {}), "middle of a step", Status::kOutOfOrder));
+  CHECK_OK(guard_step_end(step, true, {}));
+  CHECK(refused(guard_step_end(step, true, {}), "ended already", Status::kOutOfOrder));
+  CHECK_OK(guard_step_done(step, {}));
+  CHECK_OK(guard_step_verdict(step, &verdict));
+  CHECK(verdict.step == 1 && !verdict.ok && verdict.num_requests == 1 && verdict.num_pages == 1);
+  CHECK(verdict.requests[0].request == id && verdict.requests[0].position == 0 && verdict.pages[0] == page);
+  guard_step_release(step);
+  guard_destroy(guard);
+}
+
 void null_arguments_are_refused() {
+  CHECK(refused(guard_step_end(nullptr, true, {}), "null"));
+  CHECK(refused(guard_step_begin(nullptr, {}, nullptr, {}, nullptr), "null"));
   int64_t bytes;
   CHECK(refused(canary_write({}, {}, {}), "null"));
   CHECK(refused(canary_verify({}, {}, {}), "null"));
@@ -111,6 +136,7 @@ int main() {
   a_newer_callers_longer_struct_is_refused();
   a_result_fills_only_the_callers_struct();
   a_cleared_struct_is_refused_and_loses_nothing();
+  a_step_gives_its_verdict_in_order();
   null_arguments_are_refused();
   a_cpu_only_build_names_the_cause();
 }

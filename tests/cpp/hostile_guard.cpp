@@ -36,6 +36,7 @@ Batch make_batch(Hostile& input, int64_t page_size, int64_t window) {
                        [=](int64_t token) { return token / length * apart * page_size + position(token); })};
   if (input.below(2)) batch.request_ids = indices(input, requests, same);
   if (input.below(2)) batch.identities = indices(input, requests, [](int64_t) { return 0; });
+  if (input.below(3) == 0) batch.rows = indices(input, batch.num_rows = requests, same);
   if (input.below(3) == 0)
     batch.parents = indices(
         input, tokens, [=, fan = 1 + input.below(2)](int64_t token) { return token % length / fan - 1; });
@@ -54,7 +55,46 @@ SlotList make_list(Hostile& input, int64_t count, int64_t page_size) {
   return {.indices = indices(input, are_pages ? (count + page_size - 1) / page_size : count,
                              [](int64_t i) { return i; }),
           .count = count,
-          .are_pages = are_pages};
+          .are_pages = are_pages,
+          .same_guard = input.below(2)};
+}
+
+void check_verdict(Step* step, const GuardConfig& config) {
+  Verdict verdict;
+  CHECK_OK(guard_step_verdict(step, &verdict));
+  CHECK(!verdict.ok || verdict.num_pages + verdict.num_requests == 0);
+  for (int64_t i = 0; i < verdict.num_pages; ++i)
+    CHECK(0 <= verdict.pages[i] && verdict.pages[i] < config.sources->num_pages);
+  for (int64_t i = 0; i < verdict.num_requests; ++i)
+    CHECK(verdict.requests[i].position >= 0 && verdict.requests[i].last_good_step <= verdict.step);
+}
+
+Status take_step(Hostile& input, Guard* guard, const GuardConfig& config, const Batch& batch,
+                 const Device& cpu) {
+  const uint8_t audit[3] = {uint8_t(input.below(2)), 0, 255};
+  Step* step;
+  const Status status = guard_step_begin(guard, batch, input.below(2) ? audit : nullptr, cpu, &step);
+  if (status != Status::kOk) return status;
+  if (input.below(8) > 0) {
+    CHECK_OK(guard_step_end(step, true, cpu));
+    check_verdict(step, config);
+  }
+  guard_step_release(step);
+  return status;
+}
+
+Status find_affected(Hostile& input, Guard* guard, const GuardConfig& config, Batch batch,
+                     const Device& cpu) {
+  const auto same = [](int64_t i) { return i; };
+  if (input.below(2)) batch.slots = {};
+  Step* step;
+  const Status status = guard_affected(
+      guard, batch, {.slots = indices(input, 2, same), .num_slots = 2, .positions = indices(input, 3, same)},
+      cpu, &step);
+  if (status != Status::kOk) return status;
+  check_verdict(step, config);
+  guard_step_release(step);
+  return status;
 }
 
 void make_call(Hostile& input, Guard* guard, const GuardConfig& config) {
@@ -71,7 +111,7 @@ void make_call(Hostile& input, Guard* guard, const GuardConfig& config) {
     const bool broken = input.break_one(list, {&SlotList::count});
     CHECK_REFUSED_IF(broken, call(guard, list, arguments..., cpu));
   };
-  switch (input.below(9)) {
+  switch (input.below(13)) {
     case 0:
       return with_batch(guard_verify);
     case 1:
@@ -95,23 +135,35 @@ void make_call(Hostile& input, Guard* guard, const GuardConfig& config) {
       CHECK_SURVIVES(guard_publish_stats(
           guard, {.kind = DeviceKind(input.spoil(0)), .threads = int32_t(input.spoil(1))}));
       return;
-    default:
+    case 7:
+    case 8:
       return with_batch(guard_record);
+    case 9:
+      return with_batch([&](Guard*, const Batch& batch, const Device&) {
+        return find_affected(input, guard, config, batch, cpu);
+      });
+    default:
+      return with_batch([&](Guard*, const Batch& batch, const Device&) {
+        return take_step(input, guard, config, batch, cpu);
+      });
   }
 }
 
 }  // namespace
 
 void guard_session(Hostile& input) {
-  const int64_t pages = 1 + input.below(16), page_size = 1 + input.below(5), reserved = input.below(2);
-  std::vector<Source> sources(1 + input.below(3));
+  const bool keeps_tags = input.below(50) == 49;
+  const int64_t pages = keeps_tags ? 4096 : 1 + input.below(16), page_size = 1 + input.below(5);
+  const int64_t reserved = input.below(2);
+  std::vector<Source> sources(keeps_tags ? 1 : 1 + input.below(3));
   for (Source& source : sources) source = input.source(pages, page_size);
+  if (keeps_tags) sources.assign(40, Source(sources[0]));
   const GuardConfig config = {.sources = sources.data(),
                               .num_sources = int64_t(sources.size()),
                               .reserved_pages = input.counting(reserved),
                               .num_reserved_pages = reserved,
-                              .scrub_period = input.spoil(input.below(4)),
-                              .window = input.spoil(input.below(2) * 6),
+                              .scrub_period = input.spoil(keeps_tags ? 16 : input.below(4)),
+                              .window = input.spoil(input.below(2) * (keeps_tags ? 18 : 6)),
                               .ring_size = input.spoil(0),
                               .log_capacity = input.spoil(8),
                               .check_padding = input.below(2),

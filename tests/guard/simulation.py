@@ -9,7 +9,7 @@ import guard_calls as calls
 from kvcanary import Guard
 
 PAGES, PAGE_SIZE, MAX_LENGTH, MAX_REQUESTS = 96, 4, 40, 5
-NAMES = ("k", "v", "scale")
+NAMES = ("k", "v", *(f"scale{index}" for index in range(8)))
 
 
 @dataclass(eq=False)
@@ -32,7 +32,8 @@ class Damage:
     """Bytes that differ from what was recorded."""
 
     sources: frozenset
-    visits: int = 0  # verifies of its page since it was last reported
+    last_good_step: int  # the step before the latest change
+    visits: int = 0  # steps that have read its page since it was last reported
 
 
 class Simulation:
@@ -52,15 +53,12 @@ class Simulation:
         "merge",
     )
 
-    def __init__(self, device, rng, scrub_period):
-        self.device, self.rng, self.scrub_period = device, rng, scrub_period
-        self.bytes = torch.zeros(PAGES * PAGE_SIZE, 72, dtype=torch.uint8, device=device)
-        paged = self.bytes.view(PAGES, PAGE_SIZE, -1)
-        self.views = dict(
-            zip(
-                NAMES, (paged[..., :32].view(torch.bfloat16), paged[..., 32:64], paged[..., 64:]), strict=True
-            )
-        )
+    def __init__(self, device, rng, scrub_period, num_pages=PAGES):
+        """It uses only the first PAGES pages. With many more, its Guard keeps tags."""
+        self.device, self.rng, self.scrub_period, self.num_pages = device, rng, scrub_period, num_pages
+        self.bytes = torch.zeros(num_pages * PAGE_SIZE, 72, dtype=torch.uint8, device=device)
+        k, v, *scales = self.bytes.view(num_pages, PAGE_SIZE, -1).split([32, 32] + [1] * 8, dim=2)
+        self.views = dict(zip(NAMES, (k.view(torch.bfloat16), v, *scales), strict=True))
         self.guard = Guard(
             self.views, reserved_pages=[0], scrub_period=scrub_period, on_violation=lambda v: None
         )
@@ -76,6 +74,9 @@ class Simulation:
 
     def after_verify(self, requests):
         """A hook for the test's own checks."""
+
+    def after_step(self, work, audited, step):
+        """Another."""
 
     def indices(self, values):
         return torch.tensor(values, dtype=torch.int64, device=self.device)
@@ -117,27 +118,46 @@ class Simulation:
             "request_ids": [r.id for r in rows],
             "identities": [r.identity for r in rows],
         } | {name: [token[i] for token in new] for i, name in enumerate(("tokens", "positions", "slots"))}
+        if self.rng.random() < 0.5:
+            fields["rows"] = self.rng.sample(range(len(rows) + 2), len(rows))
+            for name in ("block_table", "history", "identities"):
+                by_row = dict(zip(fields["rows"], fields[name], strict=True))
+                fields[name] = [by_row.get(row, fields[name][-1]) for row in range(len(rows) + 2)]
         for name, values in overrides.items():
             fields[name] = values + fields.get(name, [-1] * len(new))[len(values) :]
         return calls.batch(self.device, self.rng.choice([torch.int32, torch.int64]), **fields)
 
-    def write_bytes(self, slots):
+    def fresh_bytes(self, slots):
+        """Returns the work that writes them."""
         index = self.indices(slots)
         fresh = torch.empty(len(slots), 72, dtype=torch.uint8, device=self.device)
-        # Under 127, every pair of bytes is a finite bf16.
-        self.run(lambda: self.bytes.index_copy_(0, index, fresh.random_(127)))
         for slot in slots:
             self.damage.pop(slot, None)
+        # Under 127, every pair of bytes is a finite bf16.
+        return lambda: self.bytes.index_copy_(0, index, fresh.random_(127))
 
     def guarded_forward(self, work, **overrides):
+        """Inside `guard.step` or, now and then, between `verify` and `record`."""
         batch = self.batch(work, **overrides)
-        self.run(lambda: self.guard.verify(batch))
+        slots = [r.slot(len(r.tokens) + j) for r, tokens in work.items() for j in range(len(tokens))]
+        forward = self.fresh_bytes(slots)
         self.steps += 1
-        self.write_bytes(
-            [r.slot(len(r.tokens) + j) for r, tokens in work.items() for j in range(len(tokens))]
-        )
-        self.after_verify(list(work))
-        self.run(lambda: self.guard.record(batch))
+        if self.rng.random() < 0.25:
+            self.run(lambda: self.guard.verify(batch))
+            self.run(forward)
+            self.after_verify(list(work))
+            self.run(lambda: self.guard.record(batch))
+            return
+        flags = [self.rng.random() < 0.1 for _ in range(len(batch.prefix_lens))]
+        audit = torch.tensor(flags, device=self.device)
+
+        def step():
+            with self.guard.step(batch, audit=audit) as step:
+                forward()
+            step.done()
+            self.after_step(work, list(itertools.compress(work, flags)), step)
+
+        self.run(step)
 
     def append(self, request, tokens):
         for token in tokens:
@@ -157,7 +177,7 @@ class Simulation:
             self.content[slot] = content
             self.damage.pop(slot, None)
             if damage:
-                self.damage[slot] = Damage(damage.sources)
+                self.damage[slot] = Damage(damage.sources, damage.last_good_step)
 
     def copy_page(self, source, target, *, through_host=False):
         pages = self.indices([source]), self.indices([target])

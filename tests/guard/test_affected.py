@@ -68,3 +68,10 @@ def test_a_ring_is_held_from_its_start(pool, device):
     guard.audit(batch := calls.reading(device, ([1, 2], 3), ([3, 2], 3), ring_starts=[16, 16]))
     assert calls.summary(violations := guard.drain()) == [(Reason.BYTES, 0, 1, 33, ("k",))]
     assert guard.affected(violations, batch).requests == {0, 1}
+
+
+def test_a_batch_of_the_wrong_shape_is_refused(guard, device):
+    batch = calls.reading(device, ([1, 2], 20), ([1, 2], 20))
+    batch.prefix_lens = batch.prefix_lens[:1]
+    with pytest.raises(ValueError, match=r"prefix_lens: expected shape \[2\]"):
+        guard.affected([], batch)

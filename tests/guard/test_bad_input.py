@@ -1,6 +1,7 @@
 """Wrong arguments raise before any launch; wild values on the device are reported and never followed."""
 
 import dataclasses
+import itertools
 import random
 
 import pytest
@@ -48,9 +49,18 @@ from kvcanary import Guard, Reason
         (TypeError, "verify_slot_indices: .* NoneType", lambda k: Guard({"k": k}).sweep(None)),
         (
             ValueError,
-            "pages: expected under",
+            "pages: expected at most",
             lambda k: Guard({"k": k}).export_pages(k.new_zeros(1).long().expand(2**27)),
         ),
+        (
+            ValueError,
+            "source: expected at most 1048576",
+            lambda k: Guard({"k": k}).copy_slots(*[k.new_zeros(1).long().expand(2**31)] * 2),
+        ),
+        (ValueError, "source: expected at most", lambda k: Guard({"k": k}).copy_pages(itertools.count(), [])),
+        (TypeError, "pages: .*bool", lambda k: Guard({"k": k}).free_pages([True, False])),
+        (TypeError, "reserved_pages: .*bool", lambda k: Guard({"k": k}, reserved_pages=[True])),
+        (TypeError, "scrub_period: .*bool", lambda k: Guard({"k": k}, scrub_period=True)),
         (ValueError, "log_capacity", lambda k: Guard({"k": k}, log_capacity=0)),
         (ValueError, "on_violation", lambda k: Guard({"k": k}, on_violation="ignore")),
         (

@@ -1,13 +1,15 @@
 """How violations reach the caller."""
 
+import dataclasses
 import logging
+import operator
 import pickle
 
 import pytest
 
 import guard_calls as calls
 from kvcanary import CorruptionError, Guard, Reason, Violation
-from kvcanary.guard import _alerts
+from kvcanary.guard import _alerts, _guard
 
 
 def damaged(pool, device, slots=1, **options):
@@ -142,11 +144,84 @@ def test_log_mode_is_rate_limited_and_says_what_it_withheld(pool, device, caplog
     guard, batch = damaged(pool, device, slots=25)
     for _ in range(2):
         guard.audit(batch)
-        assert len(guard.drain()) == 25
+        guard.stats()  # waits
+        assert len(guard.poll()) == 25
     assert [record.levelno for record in caplog.records] == [logging.ERROR] * 10
     now[0] += 11
     guard.poll()
     assert caplog.messages[10:] == ["corrupt KV cache: 40 more violations were not logged"]
+
+
+@pytest.mark.parametrize("ending", ["drain", "del"])
+def test_what_was_withheld_is_logged_at_the_end(pool, device, caplog, ending):
+    guard, batch = damaged(pool, device, slots=25)
+    guard.audit(batch)
+    guard.stats()
+    guard.poll()
+    if ending == "drain":
+        guard.drain()
+    else:
+        del guard
+    assert caplog.messages[10:] == ["corrupt KV cache: 15 more violations were not logged"]
+
+
+def test_a_callback_that_always_raises_hoards_nothing(pool, device, caplog, monkeypatch):
+    monkeypatch.setattr(_alerts, "MOST_WAITING", 30)
+    seen, broken = [], [True]
+
+    def callback(violation):
+        seen.append(violation)
+        if broken:
+            raise KeyError
+
+    guard, batch = damaged(pool, device, slots=25, on_violation=callback)
+    for _ in range(4):
+        guard.audit(batch)
+        with pytest.raises(KeyError):
+            guard.drain()
+    broken.clear()
+    guard.poll()
+    logged = sum(message.startswith("corrupt KV cache: bytes") for message in caplog.messages)
+    counted = sum(int(message.split()[3]) for message in caplog.messages if "more violations" in message)
+    assert (len(seen), logged + counted) == (4 + 30, 100 - 34)
+
+
+@pytest.mark.parametrize("target", ["decode", "callback"])
+def test_an_interrupted_poll_loses_nothing(pool, device, monkeypatch, target):
+    seen = []
+    guard, batch = damaged(pool, device, slots=3, on_violation=lambda violation: seen.append(note(violation)))
+
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    guard.audit(batch)
+    with monkeypatch.context() as patch:
+        note = interrupt
+        if target == "decode":
+            patch.setattr(_guard, "decode", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            guard.drain()
+    note = operator.attrgetter("slot")
+    assert [v.slot for v in guard.poll()] == seen == [0, 1, 2]
+    assert guard.stats(wait=False).violations_found == 3
+
+
+@pytest.mark.cuda
+@pytest.mark.large
+def test_polling_beside_the_gpu_loses_no_repeat_and_no_counter_falls(pool):
+    guard, batch = damaged(
+        {k: v.cuda() for k, v in pool.items()}, "cuda", slots=3, on_violation=lambda v: None
+    )
+    polled, last = 0, dataclasses.astuple(guard.stats())
+    for _ in range(3000):
+        guard.verify(batch)
+        guard.audit(batch)
+        polled += sum(violation.count for violation in guard.poll())
+        now = dataclasses.astuple(guard.stats(wait=False))
+        assert all(map(operator.ge, now, last))
+        last = now
+    polled += sum(violation.count for _ in range(2) for violation in guard.drain())
+    assert polled == guard.stats().violations_found >= 9000
 
 
 def test_a_source_name_stays_text_in_the_log(pool, device, caplog):

@@ -4,12 +4,13 @@ import json
 import weakref
 
 import pytest
+import torch
 from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.parser import text_string_to_metric_families
 
 import guard_calls as calls
 from kvcanary import Guard, _native
-from kvcanary.guard import _self_test
+from kvcanary.guard import _memory, _self_test
 from kvcanary.monitor import JsonLines, PrometheusCollector
 
 HOSTILE = 'v"}\n\\ {x="1'
@@ -49,6 +50,27 @@ def test_json_lines_append_to_a_file_or_a_stream(pool, device, tmp_path):
         }
 
 
+def test_a_line_torn_by_a_full_disk_does_not_take_the_next_with_it(pool, device, tmp_path):
+    violation = find_one_violation(pool, device)[1]
+
+    class FillsUp(io.StringIO):
+        def write(self, text):
+            if text and not self.getvalue():
+                super().write(text[:9])
+                raise OSError
+            return super().write(text)
+
+    to_stream = JsonLines(stream := FillsUp())
+    with pytest.raises(OSError):  # noqa: PT011
+        to_stream(violation)
+    to_stream(violation)
+    (path := tmp_path / "log").write_text('{"format_')
+    JsonLines(path)(violation)
+    for text in (stream.getvalue(), path.read_text()):
+        torn, whole = text.splitlines()
+        assert (torn, json.loads(whole)["slot"]) == ('{"format_', 37)
+
+
 def test_a_bad_path_fails_at_once(tmp_path):
     with pytest.raises(FileNotFoundError):
         JsonLines(tmp_path / "missing" / "violations.jsonl")
@@ -74,16 +96,31 @@ def test_metrics_sum_the_guards_and_outlive_them(pool, device):
     )
 
 
-def test_counters_pass_32_bits(pool, device):
-    guard = Guard({"k": pool["k"][:, :, :1, None].expand(-1, -1, 1, 2**24)}, scrub_period=None)
-    for _ in range(2):
-        guard.verify(calls.reading(device, (range(64), 1024)))
-    assert guard.stats().bytes_skipped == 2**35
+def test_counters_pass_32_bits(device):
+    """The counters are first moved up, in the Guard's own memory, to just under 2^32."""
+    memory = []
+
+    def allocate(*sizes):
+        memory.extend(_memory.allocate(*sizes))
+        return tuple(memory)
+
+    guard = _native.Guard({"k": torch.ones(64, 16, 8, device=device)}, [], 0, 0, 0, 1, False, True, allocate)
+    guard.record(calls.prefill(device, range(64), 16))
+    batch = calls.reading(device, (range(64), 777))
+    guard.verify(batch)
+    guard.publish_stats()
+    counters = memory[0][:4096].view(torch.int64)
+    counters[counters == 777] = 2**32 - 1
+    guard.verify(batch)
+    guard.publish_stats()
+    counters.cpu()  # waits
+    stats = guard.stats()
+    assert (stats["slots_checked"], stats["bytes_skipped"]) == (2**32 + 776, (2**32 + 776) * 32)
 
 
 def test_the_self_test_stops_a_guard_whose_kernels_do_not_fire(pool, monkeypatch):
     _self_test.self_test.cache_clear()
-    monkeypatch.setattr(_native.Guard, "verify", lambda *arguments: None)
+    monkeypatch.setattr(_native.Guard, "take", lambda *arguments: None)
     with pytest.raises(RuntimeError, match="self-test failed"):
         Guard(pool)
 

@@ -1,13 +1,14 @@
 """What `record` makes of a step's new tokens."""
 
 import random
+import timeit
 
 import pytest
 import torch
 
 import guard_calls as calls
 import oracle
-from kvcanary import Guard, Reason
+from kvcanary import Batch, Guard, Reason
 
 
 @pytest.mark.parametrize("length", [10, 200])
@@ -50,3 +51,70 @@ def test_a_guard_over_a_copy_of_the_cache_draws_one_warning(device, caplog, copi
         guard.record(calls.prefill(device, [page], 16))
         assert guard.drain() == []
     assert caplog.text.count("all zeros") == copied
+
+
+def test_padding_among_a_windows_tokens_is_not_chained(device):
+    guard = Guard({"k": torch.ones(4, 4, 8, device=device)}, window=4)
+    new = {"tokens": [10, 0, 11, 0], "positions": [0, 0, 1, 3], "slots": [4, -1, 5, -1]}
+    guard.record(calls.batch(device, block_table=[[1]], prefix_lens=[0], query_starts=[0, 4], **new))
+    guard.verify(calls.reading(device, ([1], 2)))
+    assert (guard.drain(), guard.stats().slots_checked) == ([], 2)
+
+
+@pytest.mark.parametrize("slots", [[4, 5, 6, -1], [-1, 4, 5, 6]])
+def test_padding_does_not_hide_the_end_of_a_page(device, slots):
+    cache = torch.ones(4, 4, 8, device=device)
+    cache[1, 3, 0] = torch.nan
+    guard, positions = Guard({"k": cache}, check_padding=True), [slot % 4 for slot in slots]
+    new = {"tokens": positions, "positions": positions, "slots": slots}
+    guard.verify(calls.batch(device, block_table=[[1]], prefix_lens=[0], query_starts=[0, 4], **new))
+    assert [(v.reasons, v.slot) for v in guard.drain()] == [(Reason.NON_FINITE, 7)]
+
+
+def nested(device, depth, order):
+    """Request r writes position r, after the prefix that the others are writing."""
+    order = torch.tensor(order, device=device)
+    table = torch.arange(depth, device=device).expand(depth, -1)
+    starts = torch.arange(depth + 1, device=device)
+    return Batch(
+        block_table=table,
+        prefix_lens=order,
+        query_starts=starts,
+        tokens=order + 100,
+        positions=order,
+        slots=order,
+    )
+
+
+@pytest.mark.parametrize("arrange", [list.sort, list.reverse, random.Random(0).shuffle])
+def test_nested_requests_are_linked_in_any_order(device, arrange):
+    cache, order = torch.ones(50, 1, 8, device=device), list(range(50))
+    arrange(order)
+    guard, plain = Guard({"k": cache}), Guard({"k": cache})
+    assert calls.verdict(guard, nested(device, 50, order)).ok
+    plain.record(calls.prefill(device, range(50), 1))
+    assert calls.exported_rows(guard, range(50)) == calls.exported_rows(plain, range(50))
+
+
+def padded(device, size, _):
+    zeros = torch.zeros(size + 1, dtype=torch.int64, device=device)
+    each = zeros[1:]
+    return Batch(
+        block_table=each[:, None],
+        prefix_lens=each,
+        query_starts=zeros,
+        tokens=each,
+        positions=each,
+        slots=each,
+    )
+
+
+@pytest.mark.parametrize("make_batch", [nested, padded])
+@pytest.mark.large
+def test_time_grows_no_faster_than_the_batch(device, make_batch):
+    def seconds(size):
+        guard = Guard({"k": torch.ones(size, 1, 8, device=device)})
+        batch = make_batch(device, size, list(range(size))[::-1])
+        return min(timeit.repeat(lambda: (guard.record(batch), guard.drain()), number=1, repeat=3))
+
+    assert seconds(32000) < 64 * seconds(2000)

@@ -141,23 +141,3 @@ def test_verify_and_record_replay_in_a_graph_and_the_scrub_moves_on():
         graph.replay()
     assert hashed_slots(guard) == set(range(84))
     assert guard.stats().steps == 28
-
-
-@pytest.mark.cuda
-def test_a_step_neither_allocates_nor_waits_and_follows_the_current_stream():
-    guard = Guard({"k": canary_calls.random_bytes(8, 16, 64, device="cuda")})
-    step = calls.prefill("cuda", range(8), 16, 9, start=8)
-    guard.record(step)
-    guard.verify(step)
-    guard.drain()
-    allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
-    with torch.cuda.stream(side := torch.cuda.Stream()):
-        torch.cuda._sleep(10**9)
-        guard.verify(step)
-        guard.record(step)
-        early = guard.poll()
-    if not side.query():  # a sanitizer makes every launch wait
-        assert early == []
-    assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
-    side.synchronize()
-    assert {v.reasons for v in early + guard.poll()} == {Reason.UNWRITTEN}

@@ -8,6 +8,7 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, invariant, rule, run_state_machine_as_test
 
+import guard_calls as calls
 from guard.simulation import NAMES, PAGE_SIZE, PAGES, Damage, Request, Simulation
 from kvcanary import Reason
 
@@ -21,13 +22,13 @@ def slots_read(requests):
 
 
 class Checked(Simulation):
-    def after_verify(self, requests, *, audited=False, violations=None):
-        """Exactly the damaged slots may be reported, and those that are overdue must be."""
+    def after_verify(self, requests, *, audited=False, also_due=frozenset()):
+        """Exactly the damaged slots may be reported, and those that are overdue must be. Returns those that were."""
         read = slots_read(requests)
         for slot, damage in self.damage.items():
             damage.visits += not audited and slot // PAGE_SIZE in {other // PAGE_SIZE for other in read}
         reported = set()
-        for violation in self.guard.drain() if violations is None else violations:
+        for violation in self.guard.drain():
             assert violation.reasons == Reason.BYTES
             assert violation.slot in read
             assert set(violation.sources) == self.damage[violation.slot].sources
@@ -35,13 +36,38 @@ class Checked(Simulation):
                 next(r for r in requests if r.id == violation.request).slot(violation.position)
                 == violation.slot
             )
+            assert violation.last_good_step <= self.last_good_step(violation.page)
             reported.add(violation.slot)
             if not audited:
                 self.damage[violation.slot].visits = 0
         overdue = {
             slot for slot, damage in self.damage.items() if audited or damage.visits >= self.scrub_period
         }
-        assert overdue & read <= reported
+        assert (overdue & read) | (also_due & self.damage.keys()) <= reported
+        return reported
+
+    def last_good_step(self, page):
+        """Of several changes to a page, which the Guard takes for one, the latest."""
+        return max(d.last_good_step for slot, d in self.damage.items() if slot // PAGE_SIZE == page)
+
+    def after_step(self, work, audited, step):
+        """The verdict names exactly the readers of the damage that was found, and what they computed after it."""
+        reported = self.after_verify(list(work), also_due=slots_read(audited))
+        bad_pages = {slot // PAGE_SIZE for slot in reported}
+        verdict, requests, pages = step.verdict(), set(), set()
+        for request, tokens in work.items():
+            held = [request.slot(position) for position in range(len(request.tokens) + len(tokens))]
+            if not (exposed := [p for p, slot in enumerate(held) if slot // PAGE_SIZE in bad_pages]):
+                continue
+            requests.add(request.id)
+            pages.update(slot // PAGE_SIZE for slot in held[exposed[0] :])
+            position, last_good_step = verdict.requests[request.id]
+            first_page = [p for p in exposed[:PAGE_SIZE] if held[p] in reported]
+            assert position == [*first_page, exposed[0]][0]
+            read = {slot // PAGE_SIZE for slot in slots_read([request]) & reported}
+            assert 0 <= last_good_step <= min([self.steps - 1, *map(self.last_good_step, read)])
+        assert (verdict.step, verdict.ok) == (self.steps, not reported)
+        assert (verdict.requests.keys(), verdict.pages) == (requests, pages)
 
 
 class Machine(RuleBasedStateMachine):
@@ -49,10 +75,11 @@ class Machine(RuleBasedStateMachine):
         super().__init__()
         self.device = device
 
-    @initialize(seed=st.integers(0, 2**32), scrub_period=st.sampled_from([1, 3, 8]))
+    @initialize(seed=st.integers(0, 2**32), scrub_period=st.sampled_from([1, 3, 8, 16]))
     def start(self, seed, scrub_period):
         self.rng = random.Random(seed)
-        self.engine = Checked(self.device, self.rng, scrub_period)
+        torch.manual_seed(seed)
+        self.engine = Checked(self.device, self.rng, scrub_period, 4096 if scrub_period == 16 else PAGES)
         self.guard = self.engine.guard
         self.healthy(30)
 
@@ -76,11 +103,11 @@ class Machine(RuleBasedStateMachine):
         if not (request := self.engine.pick()):
             return
         slot = self.rng.choice(sorted(slots_read([request])))
-        before = self.engine.damage.get(slot, Damage(frozenset()))
+        before = self.engine.damage.get(slot, Damage(frozenset(), 0))
         if name not in before.sources:
             row = self.engine.views[name][divmod(slot, PAGE_SIZE)].view(torch.uint8)
             row[self.rng.randrange(len(row))] ^= 1 << self.rng.randrange(8)
-            self.engine.damage[slot] = Damage(before.sources | {name})
+            self.engine.damage[slot] = Damage(before.sources | {name}, self.engine.steps)
         for _ in range(self.rng.randint(0, self.engine.scrub_period)):
             self.engine.guarded_forward({request: []})
 
@@ -134,7 +161,7 @@ class Machine(RuleBasedStateMachine):
             overrides = {"slots": [slot]}
         elif fault == Reason.POSITION:
             overrides = {"positions": [1]}
-        engine.write_bytes([slot])
+        engine.fresh_bytes([slot])()
         if fault == Reason.NON_FINITE:
             engine.views["k"][page, 0, self.rng.randrange(16)] = self.rng.choice([torch.nan, torch.inf])
         self.guard.record(engine.batch(work, **overrides))
@@ -143,12 +170,14 @@ class Machine(RuleBasedStateMachine):
         elif fault == Reason.FREED:
             self.guard.free_pages([page])
         elif fault == Reason.RANGE:
-            request.pages, slot = [self.rng.choice([-1, PAGES])], None
+            request.pages, slot = [self.rng.choice([-1, engine.num_pages])], None
         elif fault == Reason.RESERVED_PAGE:
             request.pages, slot = [0], 0
         if fault in Reason.FREED | Reason.RANGE | Reason.RESERVED_PAGE:
             request.tokens = [5]
-            self.guard.verify(engine.batch({request: []}))
+            verdict = calls.verdict(self.guard, engine.batch({request: []}))
+            engine.steps += 1
+            assert verdict.requests == {-7: (0, 0)}
         assert [(v.reasons, v.request, v.slot) for v in self.guard.drain()] == [(fault, -7, slot)]
 
     @invariant()
@@ -170,7 +199,8 @@ def test_a_million_healthy_steps():
     """A tape of 2,000 random steps among all the healthy operations, replayed 500 times with fresh KV bytes."""
     rng, tape = random.Random(0), []
     engine = Simulation(torch.device("cuda"), rng, scrub_period=8)
-    engine.run = tape.append
+    engine.run, steps = tape.append, []
+    engine.after_step = lambda work, audited, step: steps.append(step)
     while engine.steps < 2000:
         getattr(engine, rng.choice(Simulation.HEALTHY))()
     graph = torch.cuda.CUDAGraph()
@@ -180,6 +210,8 @@ def test_a_million_healthy_steps():
     for _ in range(500):
         graph.replay()
     assert engine.guard.drain() == []
+    assert len(steps) > 1000
+    assert all(step.verdict().ok for step in steps)
     stats = engine.guard.stats()
     assert stats.steps == 10**6
     assert stats.slots_checked > 4 * 10**7

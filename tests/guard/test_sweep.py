@@ -33,7 +33,21 @@ def test_a_sweep_checks_records_and_bytes_from_a_plan(guard, pool, device):
     ]
 
 
-def test_predecessor_0_means_evicted_even_where_slot_0_is_real(pool, device):
+def test_a_real_slot_0_is_checked_as_a_predecessor(pool, device):
+    guard = Guard(pool)
+    guard.record(calls.prefill(device, [0], 16))
+    plan = canary_calls.verify_plan([(1, 101, 1, 0)], device)
+    guard.sweep(plan)
+    assert guard.drain() == []
+    other = calls.prefill(device, [0], 16, 1)
+    other.tokens += 1
+    pool["k"][0, 0] ^= 1
+    guard.record(other)
+    guard.sweep(plan)
+    assert [(v.reasons, v.slot) for v in guard.drain()] == [(Reason.CHAIN, 1)]
+
+
+def test_predecessor_0_means_evicted_where_slot_0_holds_another_position(pool, device):
     guard = Guard(pool)
     guard.record(calls.prefill(device, [0, 1], 16))
     guard.sweep(canary_calls.verify_plan([(16, 116, 16, 0)], device))

@@ -132,9 +132,9 @@ class Engine:
         """One guarded step. A bare request only reads; `overrides` replace fields of the batch."""
         items = [(item, ()) if isinstance(item, Request) else item for item in work]
         batch = self.batch(*items, **overrides)
-        self.guard.verify(batch)
-        self.forward(batch, *items)
-        self.guard.record(batch)
+        with self.guard.step(batch) as step:
+            self.forward(batch, *items)
+        step.done()
 
     def admit(self, id: int, pages: list[int], tokens: Sequence[int], identity: int = 0) -> Request:
         request = Request(id, pages, identity=identity)

@@ -1,72 +1,40 @@
-"""Which requests and pages a violation taints."""
-
-from dataclasses import dataclass
+"""Asks the native module for a verdict on violations that the caller has taken from the log."""
 
 import torch
 
+from kvcanary import _native
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._results import Affected, Reason, Violation
 
 
-@dataclass(frozen=True)
-class Geometry:
-    num_pages: int
-    page_size: int
-    reserved_pages: frozenset[int]
-    window: int | None
-    ring_size: int | None
-
-    def is_usable(self, page: int) -> bool:
-        return 0 <= page < self.num_pages and page not in self.reserved_pages
+def _first_suspects(violations: list[Violation]) -> dict[int, int]:
+    """By request. A broken link may be the fault of any slot before it."""
+    suspects: dict[int, int] = {}
+    for violation in violations:
+        if violation.request is not None:
+            position = 0 if violation.reasons == Reason.CHAIN else violation.position or 0
+            suspects[violation.request] = min(position, suspects.get(violation.request, position))
+    return suspects
 
 
-def _pages_touched(
-    geometry: Geometry, batch: Batch, row: int, cached: int, new: int
-) -> tuple[list[int], int]:
-    """The cache's page at each position that a step reads or writes, and how many of those it reads.
-
-    They come oldest first, with -1 where there is none.
-    """
-    size, table = geometry.page_size, batch.block_table[row].long().cpu()
-    room = len(table) * size
-    first = max(cached - geometry.window, 0) if geometry.window else 0
-    if batch.ring_starts is not None and (ring := geometry.ring_size):
-        start = int(batch.ring_starts[row]) % ring
-        cells = (start + torch.arange(min(cached + new, ring, room))) % ring
-    else:
-        cells = torch.arange(min(first, room), min(cached + new, room))
-    cells = cells[cells < room]
-    pages = table[cells // size]
-    if batch.window_map is not None:
-        mapping = batch.window_map.long().cpu()
-        slots = pages * size + cells % size
-        valid = (pages >= 0) & (pages < len(mapping)) & (slots < len(mapping))
-        pages = torch.where(valid, mapping[slots * valid] // size, -1)
-    return pages.tolist(), cached - first
-
-
-def _first_suspect(violation: Violation) -> int:
-    """A broken link may be the fault of the slot before it, and without history of all before that."""
-    return 0 if violation.reasons == Reason.CHAIN else violation.position or 0
-
-
-def find_affected(violations: list[Violation], batch: Batch, geometry: Geometry) -> Affected:
+def find_affected(guard: _native.Guard, violations: list[Violation], batch: Batch) -> Affected:
+    for violation in violations:
+        if not isinstance(violation, Violation):
+            raise TypeError(f"violations: expected Violations, got a {type(violation).__name__}")
+    count = guard.count_requests(batch)
     if not violations:
         return Affected(requests=frozenset(), pages=frozenset())
-    pages = {v.page for v in violations if v.page is not None}
-    damaged = set(filter(geometry.is_usable, pages))
-    # Any request may write to a reserved page. All that read one share a report, which names only one of them.
-    unreadable = damaged | geometry.reserved_pages
-    requests = {v.request for v in violations if v.request is not None}
-    cached = batch.prefix_lens.clamp(min=0).tolist()
-    new = [0] * len(cached) if batch.query_starts is None else batch.query_starts.diff().clamp(min=0).tolist()
-    ids = range(len(cached)) if batch.request_ids is None else batch.request_ids.tolist()
-    for row, (request, *lengths) in enumerate(zip(ids, cached, new, strict=True)):
-        held, read = _pages_touched(geometry, batch, row, *lengths)
-        starts = [i for i, page in enumerate(held) if page in (unreadable if i < read else damaged)][:1]
-        # Without a window, index and position agree. With one, all of it may follow the fault.
-        starts += [0 if geometry.window else _first_suspect(v) for v in violations if v.request == request]
-        if starts:
-            requests.add(request)
-            pages.update(held[0 if batch.ring_starts is not None else min(starts) :])
-    return Affected(requests=frozenset(requests), pages=frozenset(filter(geometry.is_usable, pages)))
+    suspects = _first_suspects(violations)
+    ids = range(count) if batch.request_ids is None else batch.request_ids.tolist()
+    slots, positions = (
+        torch.tensor(values, dtype=torch.int64, device=batch.prefix_lens.device)
+        for values in (
+            [violation.slot for violation in violations if violation.slot is not None],
+            [suspects.get(request, -1) for request in ids],
+        )
+    )
+    first_step = min(violation.step for violation in violations)
+    _, _, requests, pages = guard.affected(batch, slots, positions, first_step).verdict()
+    return Affected(
+        requests=frozenset([*suspects, *(request for request, _, _ in requests)]), pages=frozenset(pages)
+    )

@@ -14,8 +14,13 @@ logger = logging.getLogger("kvcanary")
 
 LINES_PER_INTERVAL = 10
 INTERVAL_SECONDS = 10.0
+MOST_WAITING = 4096
 IDLE_STEPS = 64
 BLANK_SLOTS = 64
+
+
+Handler = Callable[[list[Violation], bool], None]
+"""Takes a poll's violations, and whether no poll need follow, as after `drain`."""
 
 
 class _RateLimitedLog:
@@ -24,23 +29,30 @@ class _RateLimitedLog:
         self._lines_left = 0
         self._withheld = 0
 
-    def __call__(self, violations: list[Violation]) -> None:
+    def __call__(self, violations: list[Violation], last: bool) -> None:
         if not violations and not self._withheld:
             return
         if (now := time.monotonic()) >= self._interval_end:
-            if self._withheld:
-                logger.error("corrupt KV cache: %d more violations were not logged", self._withheld)
+            self._log_withheld()
             self._interval_end = now + INTERVAL_SECONDS
             self._lines_left = LINES_PER_INTERVAL
-            self._withheld = 0
         shown = violations[: self._lines_left]
         self._lines_left -= len(shown)
         self._withheld += len(violations) - len(shown)
         for violation in shown:
             logger.error("corrupt KV cache: %s", violation)
+        if last:
+            self._log_withheld()
+
+    def _log_withheld(self) -> None:
+        if self._withheld:
+            logger.error("corrupt KV cache: %d more violations were not logged", self._withheld)
+        self._withheld = 0
+
+    __del__ = _log_withheld
 
 
-def _raise(violations: list[Violation]) -> None:
+def _raise(violations: list[Violation], _: bool) -> None:
     if violations:
         raise CorruptionError(violations)
 
@@ -51,19 +63,30 @@ class _CallEach:
     def __init__(self, callback: Callable[[Violation], object]) -> None:
         self._callback = callback
         self._waiting: deque[Violation] = deque()
+        self._overflow = _RateLimitedLog()
 
-    def __call__(self, violations: list[Violation]) -> None:
+    def __call__(self, violations: list[Violation], last: bool) -> None:
         self._waiting.extend(violations)
-        while self._waiting:
-            violation = self._waiting.popleft()
-            try:
-                self._callback(violation)
-            except Exception:
-                logger.error("corrupt KV cache (on_violation raised): %s", violation)
-                raise
+        try:
+            while self._waiting:
+                self._call(self._waiting.popleft())
+        except KeyboardInterrupt:
+            offered_again = set(map(id, violations))
+            self._waiting = deque(waiting for waiting in self._waiting if id(waiting) not in offered_again)
+            raise
+        finally:
+            excess = len(self._waiting) - MOST_WAITING
+            self._overflow([self._waiting.pop() for _ in range(excess)], last)
+
+    def _call(self, violation: Violation) -> None:
+        try:
+            self._callback(violation)
+        except BaseException:
+            logger.error("corrupt KV cache (on_violation raised): %s", violation)
+            raise
 
 
-def make_handler(on_violation: OnViolation) -> Callable[[list[Violation]], None]:
+def make_handler(on_violation: OnViolation) -> Handler:
     if callable(on_violation):
         return _CallEach(on_violation)
     if on_violation not in ("log", "raise"):
@@ -111,7 +134,7 @@ class CoverageWatch:
         self._idle_steps += steps
         if before < IDLE_STEPS <= self._idle_steps:
             logger.warning(
-                "nothing was checked in the last %d steps: is verify called, with the real prefix_lens?",
+                "nothing was checked in the last %d steps: is step or verify called, with the real prefix_lens?",
                 self._idle_steps,
             )
 

@@ -7,7 +7,8 @@ from torch import Tensor
 class Batch:
     """One step of R requests and T new tokens, as int32 or int64 tensors on the cache's device.
 
-    `record` needs `query_starts`, `tokens`, `positions` and `slots`; `verify` and `audit` take all four or none.
+    `step` and `record` need `query_starts`, `tokens`, `positions` and `slots`. `verify` and `audit` take all four
+    or none.
     """
 
     block_table: Tensor
@@ -23,7 +24,7 @@ class Batch:
     slots: Tensor | None = None
     """[T]: `page * page_size + offset`; -1 is padding."""
     request_ids: Tensor | None = None
-    """[R]: what violations call each request. The default is its row."""
+    """[R]: what violations call each request. The default is its index."""
     history: Tensor | None = None
     """[R, L]: the tokens that each request believes it has cached; -1 is unknown."""
     identities: Tensor | None = None
@@ -34,3 +35,5 @@ class Batch:
     """[R], for a window kept in a ring: the cell that holds the oldest position in the window."""
     window_map: Tensor | None = None
     """[full slots], for a mapped window: takes the slots of `block_table` and `slots` to this cache's."""
+    rows: Tensor | None = None
+    """[R]: each request's row in `block_table`, `history` and `identities`, which may then have any number."""

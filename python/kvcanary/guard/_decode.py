@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from kvcanary.guard._results import Reason, Violation
 
-Entry = tuple[int, int | None, int, int, list[int], int, int, int, int]
+Entry = tuple[int, int | None, int, int, list[int], int, int, int, int, int, int]
 
 _FROM_HASHING = Reason.BYTES | Reason.NON_FINITE | Reason.STALE_BYTES
 _WITH_PLAIN_VALUES = Reason.TOKEN | Reason.POSITION | Reason.IDENTITY | Reason.COLLISION | Reason.MAPPING
@@ -19,7 +19,7 @@ def _value(reasons: Reason, word: int) -> int | None:
 
 
 def _violation(entry: Entry, names: Sequence[str], page_size: int) -> Violation:
-    bits, request, position, slot, sources, step, count, expected, found = entry
+    bits, request, position, slot, sources, step, count, expected, found, last_good_step, key = entry
     reasons = Reason(bits)
     return Violation(
         reasons=reasons,
@@ -32,6 +32,8 @@ def _violation(entry: Entry, names: Sequence[str], page_size: int) -> Violation:
         count=count,
         expected=_value(reasons, expected),
         found=found if Reason.STALE_BYTES in reasons else _value(reasons, found),
+        last_good_step=last_good_step if last_good_step >= 0 else None,
+        key=key,
     )
 
 
@@ -41,12 +43,10 @@ def _order(violation: Violation) -> tuple[int, ...]:
 
 
 def _without_repeats(violations: Iterable[Violation]) -> list[Violation]:
-    """The device forgets what it has logged whenever the host takes some, so a repeat can slip through."""
-    merged: dict[object, Violation] = {}
+    """A GPU logs a violation anew as soon as it has been taken, which may be within one poll."""
+    merged: dict[int, Violation] = {}
     for new in violations:
-        where = new.slot if new.slot is not None else (new.request, new.position, new.found)
-        key = (where, new.reasons, new.sources)
-        merged[key] = replace(old, count=old.count + new.count) if (old := merged.get(key)) else new
+        merged[new.key] = replace(old, count=old.count + new.count) if (old := merged.get(new.key)) else new
     return list(merged.values())
 
 
@@ -59,11 +59,17 @@ def _one_per_slot(violations: Sequence[Violation]) -> list[Violation]:
             other := hashed.pop((violation.slot, violation.step), None)
         ):
             absorbed.add(other)
-            violation = replace(violation, reasons=violation.reasons | other.reasons, sources=other.sources)
+            violation = replace(
+                violation,
+                reasons=violation.reasons | other.reasons,
+                sources=other.sources,
+                last_good_step=other.last_good_step,
+                key=violation.key ^ other.key,
+            )
         joined.append(violation)
     return [violation for violation in joined if violation not in absorbed]
 
 
 def decode(entries: Iterable[Entry], names: Sequence[str], page_size: int) -> list[Violation]:
-    violations = sorted((_violation(entry, names, page_size) for entry in entries), key=_order)
-    return _one_per_slot(_without_repeats(violations))
+    violations = _without_repeats(_violation(entry, names, page_size) for entry in entries)
+    return _one_per_slot(sorted(violations, key=_order))

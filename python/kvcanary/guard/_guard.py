@@ -4,16 +4,20 @@ import torch
 
 from kvcanary import _native
 from kvcanary._arguments import INT32_MAX, expect_integer, integers
-from kvcanary.guard._affected import Geometry, find_affected
+from kvcanary.guard._affected import find_affected
 from kvcanary.guard._alerts import CoverageWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
-from kvcanary.guard._decode import decode
+from kvcanary.guard._decode import Entry, decode
 from kvcanary.guard._export import ExportFormat
 from kvcanary.guard._indices import Indices, as_tensor
 from kvcanary.guard._memory import allocate
 from kvcanary.guard._results import Affected, Stats, Violation
 from kvcanary.guard._self_test import self_test
+from kvcanary.guard._step import Step
 from kvcanary.ops import VerifyPlan
+
+# A copy or an export takes memory for each slot that it names. It may name as many as the cache has, or this many.
+_SLOTS_ALWAYS_ALLOWED = 2**20
 
 
 def _positive_or_none(name: str, value: int | None) -> int:
@@ -36,19 +40,19 @@ def _check_names(sources: Mapping[str, torch.Tensor]) -> None:
 class Guard:
     """Keeps a record of every slot in a paged KV cache, and checks the cache against them.
 
-    Calls run on the current stream, and those on one Guard must be ordered. `verify`, `record` and `audit`
-    neither wait nor allocate, and can be captured in a CUDA graph.
+    Calls run on the current stream, and those on one Guard must be ordered. `step`, `verify`, `record` and
+    `audit` neither wait nor allocate on the device, and can be captured in a CUDA graph.
 
     Args:
         sources: live views `[num_pages, page_size, ...]` by name, of any dtype and strides, on one device.
         reserved_pages: where the engine dumps padding.
-        scrub_period: a page's bytes are hashed again within this many calls of `verify` that include it.
+        scrub_period: a page's bytes are hashed again within this many steps that read it.
             None switches the scrub off.
         on_violation: "log", "raise", or a callable that takes one Violation. Acts in `poll` and `drain`.
         window: for sliding-window layers, how many cached tokens a step reads.
         ring_size: the cells in a request's ring, if `Batch.ring_starts` is used and they are more than `window`.
-        check_padding: have `verify` look for NaN and Inf in reserved pages and the unused ends of last pages.
-        check_stale_bytes: have `record` report a slot that got another token and kept all its bytes.
+        check_padding: have each step look for NaN and Inf in reserved pages and the unused ends of last pages.
+        check_stale_bytes: report a slot that got another token and kept all its bytes.
         log_capacity: how many different violations can wait for a `poll`.
     """
 
@@ -67,7 +71,7 @@ class Guard:
     ) -> None:
         _check_names(sources)
         self._handle = make_handler(on_violation)
-        reserved = frozenset(integers(reserved_pages, "reserved_pages").tolist())
+        reserved = set(integers(reserved_pages, "reserved_pages").tolist())
         first = next(iter(sources.values()))
         self._native = _native.Guard(
             dict(sources),
@@ -80,21 +84,30 @@ class Guard:
             bool(check_stale_bytes),
             allocate,
         )
-        # Views of our own keep the memory alive, whatever becomes of the caller's.
-        self._views = [view.detach() for view in sources.values()]
         self._names = tuple(sources)
         self._device = first.device
         self._num_pages, self._page_size = first.shape[:2]
-        self._geometry = Geometry(self._num_pages, self._page_size, reserved, window, ring_size or window)
+        self._most_slots = max(self._num_pages * self._page_size, _SLOTS_ALWAYS_ALLOWED)
         self._format = ExportFormat(sources)
         self._watch = CoverageWatch()
         self._polled = 0
+        self._inbox: list[Entry] = []
         self_test(self._device)
 
     @property
     def nbytes(self) -> int:
         """The memory that records and side tables take on the cache's device."""
         return self._native.nbytes
+
+    def step(self, batch: Batch, *, audit: torch.Tensor | None = None) -> Step:
+        """One step of the engine, as a context manager around its forward.
+
+        Records are checked beside the forward, and bytes beside whatever follows it.
+
+        Args:
+            audit: bool `[R]`, true for a request whose every byte is to be checked, such as a cache hit.
+        """
+        return Step(self._native, batch, audit)
 
     def verify(self, batch: Batch) -> None:
         """Before the forward: check every record that it will read, and this step's share of the bytes."""
@@ -114,12 +127,12 @@ class Guard:
 
     def audit_pages(self, pages: Indices, num_tokens: int | None = None) -> None:
         """Check the bytes of pages that no request holds: all their recorded slots, or the first `num_tokens`."""
-        listed = self._pages("pages", pages)
+        listed = self._pages("pages", pages, most_slots=INT32_MAX)
         self._native.audit_pages(listed, self._count(listed, num_tokens), num_tokens is None)
 
     def free_pages(self, pages: Indices) -> None:
         """Note that pages were evicted for good, so that a later read of them is reported."""
-        listed = self._pages("pages", pages)
+        listed = self._pages("pages", pages, most_slots=INT32_MAX)
         self._native.free_pages(listed, self._count(listed, None))
 
     def copy_pages(self, source: Indices, target: Indices) -> None:
@@ -132,15 +145,17 @@ class Guard:
         """The same for single slots, as in the move of a speculative tree's accepted path. -1 is padding."""
         valid = range(-1, self._num_pages * self._page_size)
         self._copy(
-            as_tensor("source", source, valid, self._device),
-            as_tensor("target", target, valid, self._device, distinct=True),
+            as_tensor("source", source, valid, self._most_slots, self._device),
+            as_tensor("target", target, valid, self._most_slots, self._device, distinct=True),
             are_pages=False,
         )
 
     def export_pages(self, pages: Indices, num_tokens: int | None = None) -> torch.Tensor:
         """The records of these pages, or of their first `num_tokens` slots, as a uint8 CPU tensor. Waits."""
         listed = self._pages("pages", pages)
-        return self._format.pack(self._gather(listed, self._count(listed, num_tokens), are_pages=True))
+        rows = self._new_rows(self._count(listed, num_tokens))
+        self._native.gather(listed, True, False, rows)
+        return self._format.pack(rows)
 
     def restore_pages(self, pages: Indices, export: torch.Tensor) -> None:
         """Give pages the records in `export`. One that is truncated, damaged or foreign raises and changes nothing."""
@@ -152,22 +167,16 @@ class Guard:
             )
         # The rest of the last page must not keep its previous owner's records.
         self.free_pages(listed[-1:])
-        self._native.scatter(listed, True, rows.to(self._device))
+        self._native.scatter(listed, True, False, rows.to(self._device))
 
     def poll(self) -> list[Violation]:
         """Take the violations that have reached the host. Never waits."""
-        entries = self._native.take()
-        violations = decode(entries, self._names, self._page_size) if entries else []
-        for violation in violations:
-            self._polled += violation.count
-        self._watch.update(*self._native.progress())
-        self._handle(violations)
-        return violations
+        return self._poll(last=False)
 
     def drain(self) -> list[Violation]:
         """Wait for the device, then `poll`."""
         self._settle()
-        return self.poll()
+        return self._poll(last=True)
 
     def stats(self, *, wait: bool = True) -> Stats:
         """The counters. With `wait=False` it touches no device, suits any thread, and may lag by 31 calls."""
@@ -180,7 +189,25 @@ class Guard:
 
     def affected(self, violations: Iterable[Violation], batch: Batch) -> Affected:
         """What to drop: each request of `batch` that holds a damaged page, and its pages from there on. Waits."""
-        return find_affected(list(violations), batch, self._geometry)
+        return find_affected(self._native, list(violations), batch)
+
+    def _poll(self, *, last: bool) -> list[Violation]:
+        """What an interrupt cuts short stays in the inbox, and comes again at the next poll."""
+        self._native.take(self._inbox)
+        self._watch.update(*self._native.progress())
+        if not self._inbox:
+            self._handle([], last)
+            return []
+        violations = decode(self._inbox, self._names, self._page_size)
+        entries, polled = self._inbox, self._polled
+        try:
+            # Before the handler, which may poll or ask for the counters.
+            self._inbox, self._polled = [], polled + sum(violation.count for violation in violations)
+            self._handle(violations, last)
+        except KeyboardInterrupt:
+            self._inbox, self._polled = entries, polled
+            raise
+        return violations
 
     def _settle(self) -> None:
         if self._device.type == "cuda":
@@ -189,27 +216,27 @@ class Guard:
             self._native.publish_stats()
             torch.cuda.current_stream(self._device).synchronize()
 
-    def _pages(self, name: str, pages: Indices, *, distinct: bool = False) -> torch.Tensor:
-        return as_tensor(name, pages, range(self._num_pages), self._device, distinct=distinct)
+    def _pages(
+        self, name: str, pages: Indices, *, distinct: bool = False, most_slots: int = 0
+    ) -> torch.Tensor:
+        most = (most_slots or self._most_slots) // self._page_size
+        return as_tensor(name, pages, range(self._num_pages), most, self._device, distinct=distinct)
 
     def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
         room = len(pages) * self._page_size
-        if room > INT32_MAX:
-            raise ValueError(f"pages: expected under 2^31 slots in all, got {room}")
         if num_tokens is not None:
             expect_integer(num_tokens, "num_tokens", 0, room)
         return room if num_tokens is None else num_tokens
 
-    def _gather(self, indices: torch.Tensor, count: int, *, are_pages: bool) -> torch.Tensor:
-        rows = torch.empty(count, self._format.row_words, dtype=torch.int64, device=self._device)
-        self._native.gather(indices, are_pages, rows)
-        return rows
+    def _new_rows(self, count: int) -> torch.Tensor:
+        return torch.empty(count, self._format.row_words, dtype=torch.int64, device=self._device)
 
     def _copy(self, source: torch.Tensor, target: torch.Tensor, *, are_pages: bool) -> None:
         if len(source) != len(target):
             raise ValueError(f"target: expected {len(source)} indices, like source, got {len(target)}")
         count = self._count(source, None) if are_pages else len(source)
-        rows = self._gather(source, count, are_pages=are_pages)
+        rows = self._new_rows(count)
+        self._native.gather(source, are_pages, True, rows)
         if not are_pages and target.device == source.device:  # the native call refuses another device by name
             target = target.masked_fill(source == -1, -1)
-        self._native.scatter(target, are_pages, rows)
+        self._native.scatter(target, are_pages, True, rows)

@@ -1,6 +1,7 @@
 """Lists of pages or slots, as the native module takes them."""
 
-from collections.abc import Iterable
+import itertools
+from collections.abc import Iterable, Sized
 
 import torch
 
@@ -10,12 +11,16 @@ Indices = Iterable[int] | torch.Tensor
 
 
 def as_tensor(
-    name: str, indices: Indices, valid: range, device: torch.device, *, distinct: bool = False
+    name: str, indices: Indices, valid: range, most: int, device: torch.device, *, distinct: bool = False
 ) -> torch.Tensor:
     """A list is checked here. A tensor is checked on the device, where a wild index becomes a violation."""
+    if isinstance(indices, torch.Tensor) and indices.ndim != 1:
+        raise ValueError(f"{name}: expected one axis, got shape {list(indices.shape)}")
+    if not isinstance(indices, Sized) and isinstance(indices, Iterable):
+        indices = list(itertools.islice(indices, most + 1))  # it may have no end
+    if isinstance(indices, Sized) and len(indices) > most:
+        raise ValueError(f"{name}: expected at most {most} indices, got more")
     if isinstance(indices, torch.Tensor):
-        if indices.ndim != 1:
-            raise ValueError(f"{name}: expected one axis, got shape {list(indices.shape)}")
         return indices
     listed = integers(indices, name)
     values = listed.tolist()

@@ -1,8 +1,9 @@
 """What a Guard gives back."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from enum import IntFlag
+from typing import NamedTuple
 
 from kvcanary._native import REASONS
 
@@ -39,10 +40,14 @@ class Violation:
     sources: tuple[str, ...]
     """The names of the tensors that differ."""
     step: int
-    """How many times `verify` had been called when it was first found."""
+    """How many steps, or calls of `verify`, had begun when it was first found."""
     count: int
     expected: int | None
     found: int | None
+    last_good_step: int | None = field(default=None, compare=False)
+    """For `BYTES`: the last step after whose forward they were seen intact. It may be early, never late."""
+    key: int = field(default=0, compare=False, repr=False)
+    """The same for every repeat of one violation, in whichever poll it comes."""
 
     def __str__(self) -> str:
         fields = ("request", "position", "slot", "page", "step", "count", "expected", "found")
@@ -57,7 +62,7 @@ class Stats:
     """Totals since the Guard was made."""
 
     steps: int
-    """Calls of `verify`."""
+    """Steps, and calls of `verify`."""
     slots_recorded: int
     slots_checked: int
     """Records compared, once for each request that reads them."""
@@ -67,7 +72,7 @@ class Stats:
     """Slots whose token was not compared, because `history` was missing or too short."""
     bytes_checked: int
     bytes_skipped: int
-    """Bytes that a step read and `verify` left to another turn of the scrub."""
+    """Bytes that a step read and left to another turn of the scrub."""
     violations_found: int
     """Repeats included."""
     violations_dropped: int
@@ -80,6 +85,27 @@ class Affected:
 
     requests: frozenset[int]
     pages: frozenset[int]
+
+
+class Damage(NamedTuple):
+    """What a verdict says of one request."""
+
+    position: int
+    """Its first that is not to be trusted."""
+    last_good_step: int
+    """Its tokens from this step and earlier were not computed from the damage. It may be early, never late."""
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Verdict:
+    """What one step found."""
+
+    step: int
+    ok: bool
+    requests: Mapping[int, Damage]
+    """By id, every request that holds a bad page or has a wild index."""
+    pages: frozenset[int]
+    """The bad pages, and those that these requests computed after one. All must leave the prefix cache."""
 
 
 class CorruptionError(RuntimeError):

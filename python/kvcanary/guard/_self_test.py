@@ -6,7 +6,7 @@ import torch
 
 from kvcanary import _native
 from kvcanary.guard._batch import Batch
-from kvcanary.guard._decode import decode
+from kvcanary.guard._decode import Entry, decode
 from kvcanary.guard._memory import allocate
 from kvcanary.guard._results import Reason
 
@@ -21,12 +21,14 @@ def self_test(device: torch.device) -> None:
     def indices(values: object) -> torch.Tensor:
         return torch.tensor(values, device=device)
 
-    def expect(what: str, wanted: list[tuple[Reason, int, tuple[str, ...]]]) -> None:
-        guard.verify(read)
-        if device.type == "cuda":
-            torch.cuda.current_stream(device).synchronize()
-        got = [(v.reasons, v.slot, v.sources) for v in decode(guard.take(), list(sources), _PAGE_SIZE)]
-        if got != wanted:
+    def expect(what: str, batch: Batch, wanted: list[tuple[Reason, int, tuple[str, ...]]]) -> None:
+        step = guard.begin(batch, None)
+        step.end(True)
+        _, ok, _, _ = step.verdict()
+        entries: list[Entry] = []
+        guard.take(entries)
+        got = [(v.reasons, v.slot, v.sources) for v in decode(entries, list(sources), _PAGE_SIZE)]
+        if got != wanted or ok == bool(wanted):
             raise RuntimeError(f"kvcanary's self-test failed on {device}: {what} gave {got}, not {wanted}")
 
     cache = (
@@ -38,18 +40,24 @@ def self_test(device: torch.device) -> None:
     guard = _native.Guard(sources, [], 1, 0, 0, 16, False, True, allocate)
     order = indices(list(range(_TOKENS)))
     table, history = indices([[0, 1]]), order[None].clone()
-    guard.record(
-        Batch(
+
+    def after(cached: int) -> Batch:
+        """The step that writes the rest of the tokens."""
+        new = order[cached:]
+        return Batch(
             block_table=table,
-            prefix_lens=indices([0]),
-            query_starts=indices([0, _TOKENS]),
-            tokens=order,
-            positions=order,
-            slots=order,
+            prefix_lens=indices([cached]),
+            query_starts=indices([0, len(new)]),
+            tokens=new,
+            positions=new,
+            slots=new,
+            history=history,
         )
-    )
-    read = Batch(block_table=table, prefix_lens=indices([_TOKENS]), history=history)
-    expect("a healthy cache", [])
+
+    expect("a prefill", after(0), [])
+    expect("a healthy cache", after(_TOKENS), [])
     cache[1, 1, 1, 47] = 255
     history[0, 2] = 99
-    expect("a changed byte and a wrong token", [(Reason.TOKEN, 2, ()), (Reason.BYTES, 5, ("v",))])
+    expect(
+        "a changed byte and a wrong token", after(_TOKENS), [(Reason.TOKEN, 2, ()), (Reason.BYTES, 5, ("v",))]
+    )

@@ -187,3 +187,14 @@ class Run:
 
     def flip(self, *where):
         self.row(*where).view(torch.uint8)[0] ^= 1
+
+
+def spy_on_inputs(run, change):
+    """Lets `change` alter each step's inputs, as the engine has prepared them."""
+
+    def prepare(original, *args, **kwargs):
+        inputs = original(*args, **kwargs)
+        run.synchronized(lambda: change(inputs))
+        return inputs
+
+    spy(run.processor.inputs_and_outputs, "get_model_kwargs", prepare)

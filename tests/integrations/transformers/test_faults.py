@@ -6,7 +6,17 @@ import json
 import pytest
 import torch
 
-from integrations.transformers.harness import LAYERS, OLD_LAYOUT, PAGE, WINDOW, Run, prompt, spy, tiny_model
+from integrations.transformers.harness import (
+    LAYERS,
+    OLD_LAYOUT,
+    PAGE,
+    WINDOW,
+    Run,
+    prompt,
+    spy,
+    spy_on_inputs,
+    tiny_model,
+)
 from kvcanary import CorruptionError, Reason
 from kvcanary.monitor import JsonLines, PrometheusCollector
 
@@ -64,12 +74,7 @@ def test_a_wrong_table_entry(device):
 
 
 def tamper_with_inputs(run, turn, change):
-    def forward(original, model, inputs):
-        if run.turns == turn + 1:
-            run.synchronized(lambda: change(inputs))
-        original(model, inputs)
-
-    spy(run.watch().processor.model_runner, "compute_batch", forward)
+    spy_on_inputs(run.watch(), lambda inputs: change(inputs) if run.turns == turn + 1 else None)
 
 
 def test_a_write_that_disagrees_with_the_table(device):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from integrations.transformers.harness import PAGE, Run, prompt, spy, tiny_model
+from integrations.transformers.harness import PAGE, Run, prompt, spy, spy_on_inputs, tiny_model
 from kvcanary import Reason
 
 PROMPTS = {"alice": prompt(13, 1), "bob": prompt(6, 2)}
@@ -25,22 +25,20 @@ def index_like_flash(inputs):
     }
 
 
-def flash_run(device, change=lambda run, inputs: None, **options):
+def flash_run(device, change=None, **options):
     run = Run(tiny_model("llama", device), PROMPTS, **options)
     run.manager.continuous_batching_config.max_blocks_per_request = 16
 
     def forward(original, model, inputs):
-        def convert():
-            change(run, inputs)
-            converted.update(index_like_flash(inputs))
-
         converted = dict(inputs)
         if inputs["block_table"] is not None:
             run.seen["flash"] += 1
-            run.synchronized(convert)
+            run.synchronized(lambda: converted.update(index_like_flash(inputs)))
         original(model, converted)
 
     spy(run.watch().processor.model_runner, "compute_batch", forward)
+    if change:
+        spy_on_inputs(run, lambda inputs: inputs["block_table"] is None or change(run, inputs))
     return run
 
 
@@ -55,8 +53,9 @@ def test_healthy(any_device, overlap):
 
 def test_the_kernel_gets_a_wrong_table(device):
     def change(run, inputs):
-        if run.seen["flash"] == 1:
+        if run.seen["flash"] == 0:
             inputs["block_table"][0, 1, 1] = inputs["block_table"][0, 1, 0]
 
-    first = flash_run(device, change).guarded().guard.violations[0]
-    assert (first.request_id, first.position, first.reasons) == ("bob", 6, Reason.MAPPING)
+    violations = flash_run(device, change).guarded().guard.violations
+    first_step = {(v.request_id, v.position, v.reasons) for v in violations if v.step == violations[0].step}
+    assert first_step == {("bob", 2, Reason.COLLISION), ("bob", 6, Reason.MAPPING)}

@@ -1,7 +1,8 @@
 """The Guards of one cache: one for each group of layers. They live as long as its cached prefixes do."""
 
+import contextlib
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, fields
 from typing import Any
 
@@ -55,10 +56,24 @@ class CacheGuards:
         self._earlier_steps = self.steps
         self._counted.clear()
 
-    def verify(self, batches: Sequence[Batch]) -> None:
+    @contextlib.contextmanager
+    def step(self, batches: Sequence[Batch], reads: Sequence[Batch] | None) -> Iterator[None]:
+        """Around a forward. `reads` describes the cache, where it holds more than the batches' `prefix_lens`."""
         self.steps += 1
-        for guard, batch in zip(self.guards, batches, strict=True):
-            guard.verify(batch)
+        if reads is not None:
+            for guard, batch in zip(self.guards, reads, strict=True):
+                guard.verify(batch)
+            yield
+            for guard, batch in zip(self.guards, batches, strict=True):
+                guard.record(batch)
+            return
+        with contextlib.ExitStack() as stack:
+            steps = [
+                stack.enter_context(g.step(batch)) for g, batch in zip(self.guards, batches, strict=True)
+            ]
+            yield
+        for step in steps:
+            step.done()
 
     def take(self, requests: Requests, *, wait: bool) -> list[EngineViolation]:
         taken = []

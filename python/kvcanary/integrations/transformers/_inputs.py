@@ -40,10 +40,23 @@ def _repeated_writes(scheduled: Sequence[Any], group: Group) -> list[int]:
     return repeated
 
 
+def final_tokens(io: Any, inputs: dict[str, Any]) -> torch.Tensor:
+    """With async batching, the forward itself fills in the tokens that the step before has sampled."""
+    tokens: torch.Tensor = inputs["input_ids"][0]
+    if not hasattr(io, "io_pairs"):
+        return tokens
+    carried, sampled, _ = io.get_cb_kwargs()
+    carried = carried[: len(tokens)]
+    return torch.where(carried < 0, tokens, sampled[0, carried])
+
+
 def add_new_tokens(
-    batches: Sequence[Batch], groups: Sequence[Group], scheduled: Sequence[Any], inputs: dict[str, Any]
+    batches: Sequence[Batch],
+    groups: Sequence[Group],
+    scheduled: Sequence[Any],
+    inputs: dict[str, Any],
+    tokens: torch.Tensor,
 ) -> None:
-    """Call it after the forward, in which async batching fills in `input_ids`."""
     query_starts = inputs["cu_seq_lens_q"][: len(scheduled) + 1]
     for index, (batch, group) in enumerate(zip(batches, groups, strict=True)):
         if inputs["block_table"] is None:
@@ -53,6 +66,6 @@ def add_new_tokens(
         if repeated := _repeated_writes(scheduled, group):
             slots = slots.index_fill(0, upload([repeated], slots.device)[0], -1)
         batch.query_starts = query_starts
-        batch.tokens = inputs["input_ids"][0, : len(slots)]
+        batch.tokens = tokens[: len(slots)]
         batch.positions = inputs["position_ids"][0, : len(slots)]
         batch.slots = slots

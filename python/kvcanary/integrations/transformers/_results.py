@@ -52,16 +52,16 @@ class Findings:
         with self._lock:
             self._counts.update(increments)
 
-    def report(self, violations: list[EngineViolation]) -> None:
+    def report(self, violations: list[EngineViolation], *, last: bool) -> None:
         with self._lock:
             for new in violations:
-                key = (new.request_id, new.position, new.slot, new.reasons, new.sources, new.layers)
+                key = (new.request_id, new.layers, new.key)
                 if old := self._violations.get(key):
                     affected = tuple(sorted({*old.affected, *new.affected}))
                     self._violations[key] = replace(old, count=old.count + new.count, affected=affected)
                 elif len(self._violations) < KEPT_VIOLATIONS:
                     self._violations[key] = new
-        self._handle(list(violations))
+        self._handle(list(violations), last)
 
     def violations(self) -> list[EngineViolation]:
         with self._lock:

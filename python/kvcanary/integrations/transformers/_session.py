@@ -9,7 +9,7 @@ import torch
 
 from kvcanary.integrations.transformers._guards import CacheGuards
 from kvcanary.integrations.transformers._hooks import Hooks
-from kvcanary.integrations.transformers._inputs import add_new_tokens
+from kvcanary.integrations.transformers._inputs import add_new_tokens, final_tokens
 from kvcanary.integrations.transformers._layout import Layout
 from kvcanary.integrations.transformers._outbox import Outbox
 from kvcanary.integrations.transformers._requests import Request, Requests, upload
@@ -85,7 +85,7 @@ class Session:
         self._stepped = self._unsettled = True
 
         with self._on_stream():
-            batches = reads = self._requests.describe(requests, lengths)
+            batches, reads = self._requests.describe(requests, lengths), None
             if hits := [index for index, request in enumerate(requests) if request.needs_audit]:
                 # An offload can take back a token that was in flight. It stays written, and in a ring it has
                 # replaced the oldest position, which the model no longer reads.
@@ -94,14 +94,9 @@ class Session:
                     reads = self._requests.describe(requests, held)
                 self._audit([requests[index] for index in hits], [held[index] for index in hits])
                 self._audits["hits_audited"] += len(hits)
-            self._cache.verify(reads)
-
-        original(model, inputs)
-
-        with self._on_stream():
-            add_new_tokens(batches, self._cache.groups, scheduled, inputs)
-            for guard, batch in zip(self._cache.guards, batches, strict=True):
-                guard.record(batch)
+            add_new_tokens(batches, self._cache.groups, scheduled, inputs, final_tokens(io, inputs))
+            with self._cache.step(batches, reads):
+                original(model, inputs)
         for request in requests:
             request.written, request.needs_audit = request.state.position_offset, False
 
@@ -205,7 +200,7 @@ class Session:
                 self._findings.count({**self._cache.new_counts(), **self._audits})
                 self._audits.clear()
             self._unsettled &= not settle
-            self._findings.report(violations)
+            self._findings.report(violations, last=settle)
         except Exception as error:
             self._findings.error = self._findings.error or error
             self._outbox.fail(error)

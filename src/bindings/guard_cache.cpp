@@ -1,0 +1,87 @@
+#include "guard_cache.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+namespace kvcanary::bindings {
+
+GuardedCache::GuardedCache(const py::dict& named, GuardConfig config, const py::function& allocate) {
+  Call call;
+  names_.reserve(named.size());
+  std::vector<Source> sources;
+  std::unordered_set<uintptr_t> storages;
+  for (const auto& [name, object] : named) {
+    const Tensor tensor =
+        call.tensor(object, names_.emplace_back("source " + std::string(py::repr(name))).c_str());
+    const Source& source = sources.emplace_back(read_view(tensor));
+    if (source.num_pages != sources[0].num_pages || source.page_size != sources[0].page_size) {
+      tensor.refuse("shape [" + std::to_string(sources[0].num_pages) + ", " +
+                        std::to_string(sources[0].page_size) + ", ...], like " + names_[0],
+                    tensor.shape_text());
+    }
+    tensor.expect_memory();
+    const py::object& view = views_.emplace_back(object.attr("detach")());
+    if (storages.insert(view.attr("untyped_storage")().attr("data_ptr")().cast<uintptr_t>()).second)
+      watched_.push_back({view, address_of(view), names_.back().c_str()});
+  }
+  config.sources = sources.data();
+  config.num_sources = int64_t(sources.size());
+  int64_t state_bytes, log_bytes;
+  check(guard_sizes(config, &state_bytes, &log_bytes));
+  memory_ = allocate(views_[0].attr("device"), state_bytes, log_bytes);
+  void* state = call.tensor(py::object(memory_[0]), "state").expect_shape({state_bytes}).data();
+  void* log = Tensor(memory_[1], "log").expect_shape({log_bytes}).data();
+  Guard* created = nullptr;
+  call.run([&](const Device& device) { return guard_create(config, state, log, device, &created); });
+  guard_.reset(created);
+  place_ = call.place();
+  page_size_ = sources[0].page_size;
+}
+
+const GuardedCache::Watched* GuardedCache::first_moved() {
+  const auto moved = [](const Watched& source) { return address_of(source.view) != source.address; };
+  const auto found = std::find_if(watched_.begin(), watched_.end(), moved);
+  return found == watched_.end() ? nullptr : &*found;
+}
+
+Call GuardedCache::checked_call() {
+  if (const Watched* source = first_moved()) {
+    throw std::runtime_error(
+        std::string(source->name) +
+        ": its memory has moved since the Guard was made, as resize_() and share_memory_() "
+        "move it. Make a new Guard");
+  }
+  return call();
+}
+
+Call GuardedCache::export_call() {
+  Call result = call();
+  GuardStats stats;
+  check(guard_stats(guard(), &stats));
+  if (!stats.keeps_tags || !first_moved()) return result;
+  std::vector<Source> sources;
+  for (size_t index = 0; index < views_.size(); ++index)
+    sources.push_back(read_view(result.tensor(views_[index], names_[index].c_str()).expect_memory()));
+  // From here on they count as moved, even if they come back to where they were.
+  for (Watched& source : watched_)
+    source.address = address_of(source.view) == source.address ? source.address : this;
+  result.run([&](const Device& device) { return guard_move_sources(guard(), sources.data(), device); });
+  return result;
+}
+
+// torch's allocators must know every stream that uses the memory, or they may hand it on while a kernel runs.
+Call GuardedCache::call() {
+  Call result = bare_call();
+  if (place_.device_type != kDLCUDA) return result;
+  void* const stream = result.device().stream;
+  if (std::find(streams_.begin(), streams_.end(), stream) != streams_.end()) return result;
+  py::list views;
+  for (const Watched& source : watched_) views.append(source.view);
+  if (py::module_::import("kvcanary.guard._memory")
+          .attr("use_on_current_stream")(memory_, views)
+          .cast<bool>())
+    streams_.push_back(stream);
+  return result;
+}
+
+}  // namespace kvcanary::bindings

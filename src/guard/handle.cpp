@@ -1,0 +1,36 @@
+#include "guard/handle.h"
+
+#include <pthread.h>
+
+#include <new>
+
+namespace kvcanary::guard {
+namespace {
+
+std::shared_mutex& fork_mutex() {
+  static std::shared_mutex mutex;
+  // The child's thread is not the one that locked it, and so cannot unlock it.
+  [[maybe_unused]] static const int registered =
+      pthread_atfork([] { mutex.lock(); }, [] { mutex.unlock(); }, [] { new (&mutex) std::shared_mutex; });
+  return mutex;
+}
+
+}  // namespace
+
+CallLock::CallLock(Guard& guard) : against_fork_(fork_mutex()), own_(guard.mutex) {}
+
+void expect_own_device(const Guard& guard, const Device& device) {
+  KVC_REQUIRE(
+      device.kind == guard.kind && (device.kind == DeviceKind::kCpu || device.ordinal == guard.ordinal),
+      "device: expected the one that this Guard was created on");
+}
+
+void follow_last_step(Guard& guard, const Device& device) {
+  if (!guard.unjoined) return;
+  if (guard.unjoined->stage == Step::Stage::kOpen)
+    fail(Status::kOutOfOrder, "this Guard is in the middle of a step: make the call before it or after it");
+  guard.unjoined->join(device);
+  guard.unjoined = nullptr;
+}
+
+}  // namespace kvcanary::guard

@@ -1,0 +1,107 @@
+// Orders a step's work, which runs on the Guard's own stream, against the caller's.
+#include <map>
+
+#include "guard/gpu.cuh"
+#include "guard/handle.h"
+
+namespace kvcanary::guard {
+namespace {
+
+// Freeing pinned memory waits for the whole device, so mailboxes are kept for the next Guard.
+class PinnedPool {
+ public:
+  void* take(uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    if (auto spare = spares_.extract(bytes)) return spare.mapped();
+    void* memory;
+    check_cuda(cudaHostAlloc(&memory, bytes, cudaHostAllocPortable | cudaHostAllocMapped));
+    return memory;
+  }
+
+  void give_back(void* memory, uint64_t bytes) {
+    const std::lock_guard lock(mutex_);
+    spares_.emplace(bytes, memory);
+  }
+
+ private:
+  std::mutex mutex_;
+  std::multimap<uint64_t, void*> spares_;
+};
+
+// Never destroyed, since a Guard may outlive the other statics.
+PinnedPool& pinned_pool() {
+  static auto* const pool = new PinnedPool;
+  return *pool;
+}
+
+class GpuStep : public Step {
+ public:
+  explicit GpuStep(const GpuResources& gpu) : ordinal_(gpu.ordinal), stream_(gpu.step_stream) {}
+
+  void allocate(uint64_t entries, bool captured) {
+    const BesideCapture beside;
+    for (cudaEvent_t* event : {&forked_, &finished_, &replayed_})
+      check_cuda(cudaEventCreateWithFlags(event, cudaEventDisableTiming));
+    bytes_ = mailbox_bytes(entries);
+    call.mailbox = mailbox_in(pinned_pool().take(bytes_), bytes_, captured);
+  }
+
+  // Waits, since the caller may free the Guard's memory next, and knows nothing of the step's stream.
+  ~GpuStep() override {
+    clean_up_on(ordinal_, [&] {
+      if (!call.mailbox.header) return;
+      cudaEventSynchronize(host_event());
+      pinned_pool().give_back(call.mailbox.header, bytes_);
+      for (cudaEvent_t event : {forked_, finished_, replayed_}) cudaEventDestroy(event);
+    });
+  }
+
+  Device fork(const Device& caller) override {
+    const CudaScope scope(caller);
+    if (is_capturing(scope.backend) != is_captured())
+      fail(Status::kOutOfOrder, "a step must begin and end in the same graph capture, or outside any");
+    check_cuda(cudaEventRecord(forked_, stream_of(caller)));
+    check_cuda(cudaStreamWaitEvent(stream_, forked_));
+    return {DeviceKind::kCuda, ordinal_, stream_};
+  }
+
+  void seal() override {
+    const CudaScope scope(device);
+    if (is_captured()) check_cuda(cudaEventRecordWithFlags(replayed_, stream_, cudaEventRecordExternal));
+    check_cuda(cudaEventRecord(finished_, stream_));
+  }
+
+  void join(const Device& caller) override {
+    const CudaScope scope(caller);
+    const bool capturing = is_capturing(scope.backend);
+    if (capturing == is_captured()) return check_cuda(cudaStreamWaitEvent(stream_of(caller), finished_));
+    // A graph cannot wait for work from before its capture.
+    if (capturing) wait();
+  }
+
+  void wait() override {
+    const CudaScope scope(device);
+    const BesideCapture beside;
+    check_cuda(cudaEventSynchronize(host_event()));
+  }
+
+ private:
+  static cudaStream_t stream_of(const Device& device) { return static_cast<cudaStream_t>(device.stream); }
+  cudaEvent_t host_event() const { return is_captured() ? replayed_ : finished_; }
+
+  const int ordinal_;
+  const cudaStream_t stream_;
+  // In a capture, the first two only make edges. The third is recorded by each replay.
+  cudaEvent_t forked_ = nullptr, finished_ = nullptr, replayed_ = nullptr;
+  uint64_t bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Step> new_step(Cuda, Guard& guard, uint64_t entries, bool captured) {
+  auto step = std::make_unique<GpuStep>(*guard.gpu);
+  step->allocate(entries, captured);
+  return step;
+}
+
+}  // namespace kvcanary::guard
