@@ -12,6 +12,7 @@ from benchmarks.timing import added_time, host_time
 from benchmarks.workload import PAGE_SIZE, Workload, require_clean
 
 POOL_SLOTS = 272_000
+SCRUB_PERIOD = 128
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,12 @@ def _overhead(model: Model, case: Case, cache: torch.Tensor) -> Row:
     least = model.least_prefill_us(case.length) if case.prefill else model.least_decode_us(attended)
     added, error, unguarded = added_time(guarded, with_empty_branch, precision=least / 4000)
     require_clean(guard)
+    stats = guard.stats()
+    if (
+        not case.prefill
+        and stats.bytes_checked < 0.98 * stats.steps * attended * model.token_bytes / SCRUB_PERIOD
+    ):
+        raise RuntimeError(f"expected each step to hash its share of the bytes, got {stats}")
     note = f"{added / least:.2%} ± {error / least:.2%} of {least / 1000:.1f} ms; the graph takes {unguarded / 1000:.1f}"
     return Row(f"{model.name}: {case}", added, limit_us=least / 100, note=note)
 

@@ -189,18 +189,19 @@ Tensor Call::tensor(py::object object, const char* name) {
   return tensor;
 }
 
-Device Call::device() const {
+const Device& Call::device() const {
+  if (device_) return *device_;
   Device device;
   if (place_.device_type == kDLCPU) {
     device.threads = torch.get_num_threads().cast<int>();
-    return device;
+    return device_.emplace(device);
   }
   device.kind = DeviceKind::kCuda;
   device.ordinal = place_.device_id;
   if (torch.exchange->current_work_stream(kDLCUDA, place_.device_id, &device.stream) != 0) {
     throw py::error_already_set();
   }
-  return device;
+  return device_.emplace(device);
 }
 
 py::object attribute(py::handle owner, py::handle name) {

@@ -5,6 +5,7 @@
 #include <pybind11/pybind11.h>
 
 #include <initializer_list>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -93,7 +94,7 @@ class Call {
     return tensor(py::reinterpret_borrow<py::object>(object), name);
   }
 
-  Device device() const;
+  const Device& device() const;  // once the call has a tensor, or a place
   // For work that outlasts the call.
   std::vector<py::object> take_tensors() { return std::move(alive_); }
 
@@ -104,6 +105,7 @@ class Call {
  private:
   const char* first_name_ = nullptr;
   DLDevice place_{kDLCPU, 0};
+  mutable std::optional<Device> device_;
   std::vector<py::object> alive_;  // a property may hand out a tensor that nothing else holds
 };
 

@@ -49,6 +49,17 @@ __device__ __forceinline__ void prefetch(const void* global) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
 }
 
+// The same, into this multiprocessor's own cache.
+__device__ __forceinline__ void prefetch_near(const void* global) {
+  asm volatile("prefetch.global.L1 [%0];" ::"l"(global));
+}
+
+__device__ __forceinline__ uint32_t most_multiprocessors() {
+  uint32_t count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
+}
+
 __device__ __forceinline__ int lane_id() { return threadIdx.x % kWarp; }
 
 // How many of the lanes in `mask` come before this one.

@@ -10,44 +10,52 @@ namespace kvcanary {
 constexpr int kHashThreads = 128;
 constexpr int kHashWarps = kHashThreads / kWarp;
 constexpr int kHashSharedBytes = kHashThreads * sizeof(StagedRow);
-// As many as fit on Hopper.
-constexpr int kHashBlocksPerMultiprocessor = (228 << 10) / (kHashSharedBytes + (4 << 10));
+// A fifth would fit on Hopper, and reads no faster for the registers that it costs the others.
+constexpr int kHashBlocksPerMultiprocessor = 4;
 
 // The slots whose rows fill a block once.
 KVC_HD int slots_per_tile(int num_sources) {
   return num_sources < kHashThreads ? kHashThreads / num_sources : 1;
 }
 
-template <bool kScan>
-__device__ __forceinline__ RowDigest digest_row(StagedRow* warp_rows, const Layout& layout, int64_t slot) {
-  RowStager stager(warp_rows, layout, slot);
+template <bool kScan, class Stager>
+__device__ __forceinline__ RowDigest digest_stages(StagedRow* warp_rows, Stager stager,
+                                                   const NonFiniteTest& test, int blocks_left) {
 #pragma unroll 1
   for (int stage = 0; stage < kStages; ++stage) stager.fetch(stage);
-
-  constexpr int kBlocksPerStage = kStageBytes / kDigestBlock;
-  const NonFiniteTest test = non_finite_test(kScan ? layout.format : FloatFormat::kNone);
   uint64_t digest = 0, seen = 0;
-  const auto absorb = [&](ulonglong2 block) {
-    digest = mix(mix(digest ^ block.x) ^ block.y);
-    if constexpr (kScan) {
-      test.scan<uint64_t>(block.x, seen);
-      test.scan<uint64_t>(block.y, seen);
-    }
-  };
-  int blocks_left = slot < 0 ? 0 : ceil_div(layout.bytes, kDigestBlock);
-  for (int stage = 0; stage < stager.stages(); ++stage, blocks_left -= kBlocksPerStage) {
-    const ulonglong2* blocks = stager.wait(stage);
-    if (blocks_left >= kBlocksPerStage) {
-#pragma unroll
-      for (int i = 0; i < kBlocksPerStage; ++i) absorb(blocks[i]);
-    } else {
 #pragma unroll 1
-      for (int i = 0; i < blocks_left; ++i) absorb(blocks[i]);
-    }
+  for (int stage = 0; stage < stager.stages(); ++stage, blocks_left -= kBlocksPerStage) {
+    // Into registers, so that the next fetch need not wait for the hashing.
+    const ulonglong2* staged = wait_for_stage(warp_rows, stage);
+    ulonglong2 blocks[kBlocksPerStage];
+#pragma unroll
+    for (int i = 0; i < kBlocksPerStage; ++i) blocks[i] = staged[i];
     __syncwarp();
     stager.fetch(stage + kStages);
+    // Past a row's end the chain runs on, and the result that counts is set aside, off its path.
+    uint64_t running = digest, running_seen = seen;
+#pragma unroll
+    for (int i = 0; i < kBlocksPerStage; ++i) {
+      running = mix(mix(running ^ blocks[i].x) ^ blocks[i].y);
+      digest = i < blocks_left ? running : digest;
+      if constexpr (kScan) {
+        test.scan<uint64_t>(blocks[i].x, running_seen);
+        test.scan<uint64_t>(blocks[i].y, running_seen);
+        seen = i < blocks_left ? running_seen : seen;
+      }
+    }
   }
   return {digest, test.found(seen)};
+}
+
+template <bool kScan>
+__device__ __forceinline__ RowDigest digest_row(StagedRow* warp_rows, const Layout& layout, int64_t slot) {
+  const NonFiniteTest test = non_finite_test(kScan ? layout.format : FloatFormat::kNone);
+  const int blocks = slot < 0 ? 0 : ceil_div(layout.bytes, kDigestBlock);
+  if (const int model = AlikeRowStager::model_lane(layout, slot); model >= 0)
+    return digest_stages<kScan>(warp_rows, AlikeRowStager(warp_rows, layout, slot, model), test, blocks);
+  return digest_stages<kScan>(warp_rows, RowStager(warp_rows, layout, slot), test, blocks);
 }
 
 // For a row of single elements a fixed stride apart. The lanes of neighbouring slots then read neighbouring
@@ -56,7 +64,7 @@ template <bool kScan, class Element>
 __device__ __noinline__ RowDigest digest_strided_row(const Layout& layout, int64_t slot) {
   constexpr int kInFlight = 64, kPerWord = sizeof(uint64_t) / sizeof(Element);
   const NonFiniteTest test = non_finite_test(kScan ? layout.format : FloatFormat::kNone);
-  const int64_t stride = layout.strides[0];
+  const int64_t stride = layout.ndim > 0 ? layout.strides[0] : sizeof(Element);
   const char* next = layout.slot_start(slot);
   uint64_t digest = 0, seen = 0;
   for (int left = layout.bytes / sizeof(Element); left > 0; left -= kInFlight) {
@@ -77,16 +85,19 @@ __device__ __noinline__ RowDigest digest_strided_row(const Layout& layout, int64
   return {digest, test.found(seen)};
 }
 
-// As digest_row, in the faster of the two ways for each lane if some layouts may interleave their slots.
+// As digest_row, but a lane reads by itself a row that would slow its warp's staging: a token's scale or, if
+// some layouts may interleave their slots, a row of single elements.
 template <bool kScan>
 __device__ __forceinline__ RowDigest digest_any_row(StagedRow* warp_rows, const Layout& layout, int64_t slot,
                                                     bool may_interleave) {
-  const bool strided = may_interleave && slot >= 0 && layout.interleaves_slots() && layout.ndim == 1 &&
+  const bool strided = may_interleave && layout.interleaves_slots() && layout.ndim == 1 &&
                        layout.run_bytes <= 2 && layout.run_bytes == layout.granule;
-  const RowDigest staged = digest_row<kScan>(warp_rows, layout, strided ? -1 : slot);
-  if (!strided) return staged;
-  return layout.run_bytes == 2 ? digest_strided_row<kScan, uint16_t>(layout, slot)
-                               : digest_strided_row<kScan, uint8_t>(layout, slot);
+  const bool alone = slot >= 0 && (strided || (layout.ndim == 0 && layout.bytes < kDigestBlock));
+  if (alone && !strided) prefetch(layout.slot_start(slot));
+  const RowDigest staged = digest_row<kScan>(warp_rows, layout, alone ? -1 : slot);
+  if (!alone) return staged;
+  return strided && layout.run_bytes == 2 ? digest_strided_row<kScan, uint16_t>(layout, slot)
+                                          : digest_strided_row<kScan, uint8_t>(layout, slot);
 }
 
 // The block's dynamic shared memory, a row for each thread.

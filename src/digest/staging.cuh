@@ -9,8 +9,9 @@
 
 namespace kvcanary {
 
-// On an H100, 128-byte stages read more slowly, and one stage of 512 leaves a short launch waiting.
-constexpr uint32_t kStageBytes = 256;
+// Small stages leave room for more warps, and those hide more of the wait than larger stages would.
+constexpr uint32_t kStageBytes = 128;
+constexpr int kBlocksPerStage = kStageBytes / kDigestBlock;
 constexpr int kStages = 2;
 
 struct alignas(16) StagedRow {
@@ -30,7 +31,7 @@ template <int kBytes>
 __device__ __forceinline__ void stage_piece(char* target, const char* source, bool real) {
   const auto address = uint32_t(__cvta_generic_to_shared(target));
   if constexpr (kBytes == 16) {
-    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(address), "l"(source),
                  "r"(real ? 16 : 0));
   } else if constexpr (kBytes >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(address), "l"(source), "n"(kBytes),
@@ -72,8 +73,8 @@ __device__ __forceinline__ void stage_rows(StagedRow* rows, int stage, uint32_t 
 }
 
 template <bool kIrregular>
-__device__ __noinline__ void stage_awkward_rows(StagedRow* rows, int stage, uint32_t first_byte,
-                                                uint32_t granule) {
+__device__ __noinline__ void stage_any_rows(StagedRow* rows, int stage, uint32_t first_byte,
+                                            uint32_t granule) {
   switch (granule) {
     case 16:
       return stage_rows<16, kIrregular>(rows, stage, first_byte);
@@ -88,10 +89,18 @@ __device__ __noinline__ void stage_awkward_rows(StagedRow* rows, int stage, uint
   }
 }
 
-// All of a warp's lanes make every call.
+// Both stagers bring in a warp's rows, and all its lanes make every call. `fetch` starts a stage; past the
+// end it commits an empty group, which keeps the count right for this.
+__device__ __forceinline__ const ulonglong2* wait_for_stage(StagedRow* rows, uint32_t index) {
+  asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
+  __syncwarp();
+  return reinterpret_cast<const ulonglong2*>(rows[lane_id()].stage[index % kStages]);
+}
+
+// For rows of any layouts.
 class RowStager {
  public:
-  // `rows` are this warp's. An idle lane passes any valid layout and a negative slot.
+  // An idle lane passes any valid layout and a negative slot.
   __device__ RowStager(StagedRow* rows, const Layout& layout, int64_t slot) : rows_(rows) {
     const bool idle = slot < 0;
     StagedRow& row = rows[lane_id()];
@@ -108,32 +117,72 @@ class RowStager {
 
   __device__ int stages() const { return ceil_div(longest_, kStageBytes); }
 
-  // Starts fetching stage `index`. Past the end it commits an empty group, which keeps wait()'s count right.
   __device__ void fetch(uint32_t index) {
     const uint32_t first_byte = index * kStageBytes;
     if (first_byte < longest_) {
-      if (irregular_) {
-        stage_awkward_rows<true>(rows_, index % kStages, first_byte, granule_);
-      } else if (granule_ < 16) {
-        stage_awkward_rows<false>(rows_, index % kStages, first_byte, granule_);
-      } else {
-        stage_rows<16, false>(rows_, index % kStages, first_byte);
-      }
+      irregular_ ? stage_any_rows<true>(rows_, index % kStages, first_byte, granule_)
+                 : stage_any_rows<false>(rows_, index % kStages, first_byte, granule_);
     }
     asm volatile("cp.async.commit_group;" ::: "memory");
-  }
-
-  // This lane's bytes of stage `index`, the oldest of the kStages in flight.
-  __device__ const ulonglong2* wait(uint32_t index) {
-    asm volatile("cp.async.wait_group %0;" ::"n"(kStages - 1) : "memory");
-    __syncwarp();
-    return reinterpret_cast<const ulonglong2*>(rows_[lane_id()].stage[index % kStages]);
   }
 
  private:
   StagedRow* rows_;
   uint32_t longest_, granule_;
   bool irregular_;
+};
+
+// For the usual warp, whose rows are aligned and of one shape. A stage then lies at the same offset in each,
+// so a lane keeps its few addresses in registers, and a fetch is a handful of instructions with no branch.
+class AlikeRowStager {
+ public:
+  // The lane whose layout stands for all, or -1 if the rows are not alike.
+  __device__ static int model_lane(const Layout& layout, int64_t slot) {
+    const int lane = __ffs(__ballot_sync(kAllLanes, slot >= 0)) - 1;
+    const auto same = [&](auto value) { return value == __shfl_sync(kAllLanes, value, lane); };
+    const bool alike = same(layout.bytes) & same(layout.run_bytes) & same(layout.strides[0]) &
+                       (layout.granule == kDigestBlock) & !layout.irregular;
+    return __all_sync(kAllLanes, slot < 0 || alike) ? lane : -1;
+  }
+
+  __device__ AlikeRowStager(StagedRow* rows, const Layout& layout, int64_t slot, int model)
+      : target_(
+            uint32_t(__cvta_generic_to_shared(rows[lane_id() / kBlocksPerStage].stage[0] + within_stage()))),
+        bytes_(__shfl_sync(kAllLanes, layout.bytes, model)),
+        run_reciprocal_(__shfl_sync(kAllLanes, layout.run_reciprocal, model)),
+        run_gap_(__shfl_sync(kAllLanes, layout.strides[0] - layout.run_bytes, model)) {
+    // An idle lane's row is the model's once more, which is in the cache.
+    const auto own = reinterpret_cast<uint64_t>(layout.slot_start(max(slot, int64_t{0})));
+    const uint64_t models = __shfl_sync(kAllLanes, own, model), start = slot < 0 ? models : own;
+#pragma unroll
+    for (int i = 0; i < kBlocksPerStage; ++i)
+      starts_[i] = __shfl_sync(kAllLanes, start, i * kRowsAtOnce + lane_id() / kBlocksPerStage);
+  }
+
+  __device__ int stages() const { return ceil_div(bytes_, kStageBytes); }
+
+  __device__ void fetch(uint32_t index) {
+    const uint32_t byte = index * kStageBytes + within_stage();
+    const int64_t offset = byte + __umulhi(byte, run_reciprocal_) * run_gap_;
+#pragma unroll
+    for (int i = 0; i < kBlocksPerStage; ++i) {
+      const uint32_t target = target_ + index % kStages * kStageBytes + i * kRowsAtOnce * sizeof(StagedRow);
+      asm volatile(
+          "{ .reg .pred real; setp.lt.u32 real, %2, %3; @real cp.async.cg.shared.global.L2::256B [%0], [%1], "
+          "16; }"
+          :
+          : "r"(target), "l"(starts_[i] + offset), "r"(byte), "r"(bytes_));
+    }
+    asm volatile("cp.async.commit_group;" ::: "memory");
+  }
+
+ private:
+  static constexpr int kRowsAtOnce = kWarp / kBlocksPerStage;
+  __device__ static uint32_t within_stage() { return lane_id() % kBlocksPerStage * kDigestBlock; }
+
+  uint32_t target_, bytes_, run_reciprocal_;
+  int64_t run_gap_;
+  uint64_t starts_[kBlocksPerStage];
 };
 
 }  // namespace kvcanary

@@ -46,7 +46,8 @@ Batch validated(const State& state, const Batch& given, bool needs_tokens) {
   validate("window_map", batch.window_map, batch.window_map_size > 0);
   KVC_REQUIRE(state.window || !batch.ring_starts.data,
               "ring_starts: expected none, as this Guard has no window");
-  // locate() loads an entry before it knows that the column is valid.
+  // An entry of these is loaded before its column is known to be valid.
+  if (batch.history_width == 0) batch.history = {state.control, 8, 0, 0};
   if (batch.table_width == 0) batch.block_table = {state.control, 8, 0, 0};
   return batch;
 }

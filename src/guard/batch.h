@@ -6,11 +6,13 @@
 
 namespace kvcanary::guard {
 
+KVC_HD const char* address_in(const Indices& indices, int64_t index, int64_t row) {
+  return static_cast<const char*>(indices.data) + row * (indices.row_stride * indices.element_bytes) +
+         index * (indices.stride * indices.element_bytes);
+}
+
 // In halves and without a branch, so that a GPU keeps several of these loads in flight.
-KVC_HD int64_t at(const Indices& indices, int64_t index, int64_t row = 0) {
-  const char* address = static_cast<const char*>(indices.data) +
-                        row * (indices.row_stride * indices.element_bytes) +
-                        index * (indices.stride * indices.element_bytes);
+KVC_HD int64_t load_index(const Indices& indices, const char* address) {
 #ifdef __CUDA_ARCH__
   const auto* halves = reinterpret_cast<const int32_t*>(address);
   const int32_t low = __ldg(halves), high = __ldg(halves + (indices.element_bytes >> 3));
@@ -19,6 +21,10 @@ KVC_HD int64_t at(const Indices& indices, int64_t index, int64_t row = 0) {
   return indices.element_bytes == 8 ? *reinterpret_cast<const int64_t*>(address)
                                     : *reinterpret_cast<const int32_t*>(address);
 #endif
+}
+
+KVC_HD int64_t at(const Indices& indices, int64_t index, int64_t row = 0) {
+  return load_index(indices, address_in(indices, index, row));
 }
 
 // A request is named by its index in the batch everywhere but in a report.
@@ -74,7 +80,6 @@ constexpr int64_t kUnknownToken = -1;
 
 // For a position in the span.
 KVC_HD int64_t believed_token(const Batch& batch, const Span& span, int32_t position) {
-  if (batch.history_width == 0) return kUnknownToken;
   const auto width = int32_t(batch.history_width);
   const int64_t token = at(batch.history, std::min(position, width - 1), span.row);
   return position < width ? token : kUnknownToken;

@@ -31,7 +31,7 @@ struct HashQueued {
 
   KVC_HD Subject subject(const State& state, const Call&, int64_t index) const {
     const QueuedSlot queued = state.queue[index];
-    return {state.has_record(queued.slot) ? queued.slot : -1, queued.request};
+    return {queued.slot, queued.request};
   }
 
   KVC_HD uint32_t facts(const State& state, const Call& call, const Subject& subject) const {
@@ -82,8 +82,10 @@ struct HashQueued {
     const int64_t token = writer_of(state, call, subject.slot);
     const Finding result = {(stale ? kStaleBytes : 0u) | (non_finite ? kNonFinite : 0u), -1,
                             stale ? at(call.batch.tokens, token) : -1};
-    state.report(call, place_of(call.batch, subject.item, at(call.batch.positions, token), subject.slot),
-                 result, evidence.flagged());
+    state.report(
+        call,
+        place_of(call.batch, request_of_token(call, token), at(call.batch.positions, token), subject.slot),
+        result, evidence.flagged());
   }
 
   static KVC_HD_COLD void finish_damaged(const State& state, const Call& call, const Subject& subject,

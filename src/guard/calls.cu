@@ -6,6 +6,7 @@
 #include "guard/padding.h"
 #include "guard/passes.cuh"
 #include "guard/slot_calls.h"
+#include "guard/write.cuh"
 
 namespace kvcanary::guard {
 
@@ -13,26 +14,30 @@ void run_batch(Cuda cuda, Guard& guard, const Call& call, Halves halves) {
   const State& state = guard.state;
   const Batch& batch = call.batch;
   Kernels kernels;
-  auto& [read, write, hash] = kernels;
+  auto& [open, read, write, hash] = kernels;
   if (halves & kRecords) {
-    open_call(cuda, state, call);
+    open = open_kernel_of_any_call();
     if (call.reads()) read = read_kernel_for(cuda, state, call);
-    if (call.writes()) write = write_kernel_for(cuda, batch);
+    if (call.purpose == Purpose::kStep) write = write_kernel_for(cuda, batch);
   }
   if ((halves & kBytesAfter) && guard.check_padding && call.is_step()) {
-    guard.gpu->launch(cuda, state, std::exchange(kernels, {}));
+    guard.gpu->launch(cuda, state, call, std::exchange(kernels, {}));
     run_job<true>(cuda, state, ScanPadding{}.count(state, call), ScanPadding{});
   }
   if ((halves & kBytesAfter) && hashes_reads(state, call)) {
     const int64_t slots = (call.reads() ? batch.num_requests * longest_span(state, batch) : 0) +
                           (call.writes() ? batch.num_tokens : 0);
-    hash = hash_kernel_for(cuda, state, call.writes(), slots);
+    hash = hash_kernel_for(cuda, state, call.writes(), slots, count_write_tiles(call));
   }
-  guard.gpu->launch(cuda, state, kernels);
+  guard.gpu->launch(cuda, state, call, kernels);
+}
+
+void open_call(Cuda cuda, const State& state, const Call& call) {
+  launch_each(cuda, state, call, {open_kernel_of_any_call()});
 }
 
 void hash_and_close(Cuda cuda, const State& state, int64_t max_slots) {
-  launch_each(cuda, state, {hash_kernel_for(cuda, state, false, max_slots)});
+  launch_each(cuda, state, {}, {hash_kernel_for(cuda, state, false, max_slots)});
 }
 
 void zero(Cuda cuda, void* memory, int64_t bytes) {

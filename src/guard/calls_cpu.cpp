@@ -11,7 +11,7 @@ void read_request(const State& state, const Call& call, int32_t request) {
   const Batch& batch = call.batch;
   const Span span = span_of(state, batch, request);
   check_span(state, call, span);
-  sample_ends(state, call, span);
+  for (bool at_start : {true, false}) sample_end(state, call, span, at_start);
   const bool audited = call.audits(request), hashes = hashes_reads(state, call);
   bool chained = false, run_has_turn = false;
   uint64_t prev = 0;
@@ -19,7 +19,7 @@ void read_request(const State& state, const Call& call, int32_t request) {
   for (int32_t position = span.first; position < span.end; ++position) {
     const int32_t slot = locate(state, batch, span, position).slot;
     const SlotRecord record = state.record(std::max(slot, 0));
-    const bool written = call.replaces_records && writer_of(state, call, slot) >= 0;
+    const bool written = is_replaced(state, call, slot);
     const bool sound = chained && slot >= 0 && !written &&
                        continues_chain(record, position, believed_token(batch, span, position), prev);
     if (!sound && position > span.first) check_position(state, call, request, position);
@@ -111,9 +111,11 @@ void open_call(Cpu, const State& state, const Call& given) {
   call.offsets_in_order = true;
   for (int64_t request = 0; tokens_to_stamp(call) > 0 && request < call.batch.num_requests; ++request)
     call.offsets_in_order &= !query_of(call.batch, request).problem.reasons;
+  Control& control = *state.control;
+  control.replaced = {};
   for (int64_t token = 0; token < tokens_to_stamp(call); ++token)
-    call.replaces_records |= stamp_writer(state, call, token);
-  state.control->call = call;
+    stamp_writer(state, call, token, control.replaced, control.progress.queued);
+  control.call = call;
 }
 
 void hash_and_close(Cpu cpu, const State& state, int64_t max_slots) {

@@ -107,16 +107,22 @@ KVC_HD_COLD void link_branches(const State& state, const Call& call, const Query
   }
 }
 
+KVC_HD_COLD void link_tokens(const State& state, const Call& call, const Span& span, const Query& query,
+                             uint64_t root) {
+  const int32_t branch = first_branch(call.batch, query);
+  link_run(state, call, span, query.begin, branch, root);
+  if (branch < query.end) link_branches(state, call, query, branch, root);
+}
+
 // One squad. Needs the request's leader, if it has one, to be linked.
-KVC_HD_COLD void link_request(const State& state, const Call& call, int64_t request, int32_t seed_slot) {
+KVC_HD void link_request(const State& state, const Call& call, int64_t request, int32_t seed_slot) {
   const Query query = query_of(call.batch, request);
   const Span span = span_of(state, call.batch, request);
   const uint64_t root =
       state.has_record(seed_slot) ? state.record(seed_slot).next() : anchor(identity_of(call.batch, span));
   Team::sync_squad();  // a ring may overwrite its own seed
-  const int32_t branch = first_branch(call.batch, query);
-  link_run(state, call, span, query.begin, branch, root);
-  if (branch < query.end) link_branches(state, call, query, branch, root);
+  if (query.end - query.begin > 1) return link_tokens(state, call, span, query, root);
+  if (Team::lane() == 0) store_link(state, new_token(state, call, query.begin), root);
 }
 
 KVC_HD bool brings_tokens(const Batch& batch, int64_t request) {
@@ -132,7 +138,7 @@ KVC_HD void link_unless_follower(const State& state, const Call& call, int64_t r
   atomic_store(&state.control->progress.has_followers, 1);
 }
 
-KVC_HD void link_follower(const State& state, const Call& call, int64_t request) {
+KVC_HD_COLD void link_follower(const State& state, const Call& call, int64_t request) {
   link_request(state, call, request, seed_of(state, call, request).slot);
   const Query query = query_of(call.batch, request);
   for (int32_t index = query.begin + Team::lane(); index < query.end; index += Team::kLanes) {
@@ -143,7 +149,7 @@ KVC_HD void link_follower(const State& state, const Call& call, int64_t request)
 }
 
 // Climbs to the first leader that is linked, and links the followers on the way back. Each of them keeps the
-// way back in its seed's `intact_at`, which a new slot does not need until it is hashed. So no request is
+// way back in its seed's `intact_at`, which for a new slot is known to be this step. So no request is
 // linked more than twice, however deep they nest.
 KVC_HD void link_with_leaders(const State& state, const Call& call, int64_t request) {
   int64_t current = request;
@@ -153,9 +159,13 @@ KVC_HD void link_with_leaders(const State& state, const Call& call, int64_t requ
     atomic_store(state.intact_at + above.slot, uint32_t(current));
     current = seed.leader, seed = above;
   }
-  for (Team::sync_squad();; current = atomic_load(state.intact_at + seed_of(state, call, current).slot)) {
+  for (Team::sync_squad();;) {
     link_follower(state, call, current);
     if (current == request) return;
+    uint32_t* const way_back = state.intact_at + seed_of(state, call, current).slot;
+    current = atomic_load(way_back);
+    Team::sync_squad();
+    atomic_store(way_back, uint32_t(call.step));
   }
 }
 

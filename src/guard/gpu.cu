@@ -3,14 +3,22 @@
 
 namespace kvcanary::guard {
 
+namespace {
+
+cudaKernelNodeParams node_of(const Kernel& kernel, void** arguments) {
+  return {kernel.function, kernel.blocks, kernel.threads, kernel.shared_bytes, arguments};
+}
+
+}  // namespace
+
 bool is_capturing(Cuda cuda) {
   cudaStreamCaptureStatus status;
   check_cuda(cudaStreamIsCapturing(static_cast<cudaStream_t>(cuda.stream), &status));
   return status != cudaStreamCaptureStatusNone;
 }
 
-void launch_each(Cuda cuda, const State& state, const Kernels& kernels) {
-  void* arguments[] = {const_cast<State*>(&state)};
+void launch_each(Cuda cuda, const State& state, const Call& call, const Kernels& kernels) {
+  void* arguments[] = {const_cast<State*>(&state), const_cast<Call*>(&call)};
   for (const Kernel& kernel : kernels) {
     if (!kernel.function) continue;
     check_cuda(cudaLaunchKernel(kernel.function, kernel.blocks, kernel.threads, arguments,
@@ -19,43 +27,53 @@ void launch_each(Cuda cuda, const State& state, const Kernels& kernels) {
 }
 
 GpuResources::GpuResources(int ordinal) : ordinal(ordinal) {
-  allow_hash_kernels_their_memory();
-  check_cuda(cudaStreamCreateWithFlags(&step_stream, cudaStreamNonBlocking));
+  // At a lower priority, its kernels would wait out the model's long ones and then hold up its short ones.
+  int lowest, highest;
+  check_cuda(cudaDeviceGetStreamPriorityRange(&lowest, &highest));
+  check_cuda(cudaStreamCreateWithPriority(&step_stream, cudaStreamNonBlocking, highest));
 }
 
 GpuResources::~GpuResources() {
   clean_up_on(ordinal, [&] {
-    for (const auto& [kernels, graph] : graphs_) cudaGraphExecDestroy(graph);
+    graphs_.clear();
     cudaStreamDestroy(step_stream);
   });
 }
 
-void GpuResources::launch(Cuda cuda, const State& state, const Kernels& kernels) {
+void GpuResources::launch(Cuda cuda, const State& state, const Call& call, const Kernels& kernels) {
   if (kernels == Kernels{}) return;
-  if (is_capturing(cuda)) return launch_each(cuda, state, kernels);
-  check_cuda(cudaGraphLaunch(graph_of(state, kernels), static_cast<cudaStream_t>(cuda.stream)));
+  if (call.purpose == Purpose::kStep ? call.mailbox.keeps_unread : is_capturing(cuda))
+    return launch_each(cuda, state, call, kernels);
+  void* arguments[] = {const_cast<State*>(&state), const_cast<Call*>(&call)};
+  const Graph& graph = graph_of(kernels, arguments);
+  if (kernels[0] == open_kernel_of_any_call()) {
+    const cudaKernelNodeParams node = node_of(kernels[0], arguments);
+    check_cuda(cudaGraphExecKernelNodeSetParams(graph.executable.get(), graph.first_node, &node));
+  }
+  check_cuda(cudaGraphLaunch(graph.executable.get(), static_cast<cudaStream_t>(cuda.stream)));
 }
 
-cudaGraphExec_t GpuResources::graph_of(const State& state, const Kernels& kernels) {
-  for (const auto& [known, graph] : graphs_) {
-    if (known == kernels) return graph;
+const GpuResources::Graph& GpuResources::graph_of(const Kernels& kernels, void** arguments) {
+  for (const Graph& known : graphs_) {
+    if (known.kernels == kernels) return known;
   }
   const BesideCapture beside;
+  Graph made = {kernels};
   cudaGraph_t graph;
   check_cuda(cudaGraphCreate(&graph, 0));
-  const std::unique_ptr<CUgraph_st, decltype(&cudaGraphDestroy)> owner(graph, cudaGraphDestroy);
-  void* arguments[] = {const_cast<State*>(&state)};
+  made.graph.reset(graph);
   cudaGraphNode_t last = nullptr;
   for (const Kernel& kernel : kernels) {
     if (!kernel.function) continue;
-    const cudaKernelNodeParams node = {reinterpret_cast<void*>(kernel.function), kernel.blocks,
-                                       kernel.threads, kernel.shared_bytes, arguments};
+    const cudaKernelNodeParams node = node_of(kernel, arguments);
     const cudaGraphNode_t before = last;
     check_cuda(cudaGraphAddKernelNode(&last, graph, before ? &before : nullptr, before ? 1 : 0, &node));
+    if (!before) made.first_node = last;
   }
   cudaGraphExec_t executable;
   check_cuda(cudaGraphInstantiate(&executable, graph));
-  return graphs_.emplace_back(kernels, executable).second;
+  made.executable.reset(executable);
+  return graphs_.emplace_back(std::move(made));
 }
 
 }  // namespace kvcanary::guard

@@ -25,11 +25,19 @@ void expect_own_device(const Guard& guard, const Device& device) {
       "device: expected the one that this Guard was created on");
 }
 
+void join(Step& step, const Device& device) {
+  dispatch(device, [&](auto backend) {
+    const bool capturing = is_capturing(backend);
+    if (capturing == step.is_captured()) return step.join(device.stream);
+    if (capturing) step.wait();  // a graph cannot wait for work from before its capture
+  });
+}
+
 void follow_last_step(Guard& guard, const Device& device) {
   if (!guard.unjoined) return;
   if (guard.unjoined->stage == Step::Stage::kOpen)
     fail(Status::kOutOfOrder, "this Guard is in the middle of a step: make the call before it or after it");
-  guard.unjoined->join(device);
+  join(*guard.unjoined, device);
   guard.unjoined = nullptr;
 }
 

@@ -17,12 +17,13 @@ struct Step {
   enum class Stage { kOpen, kEnded, kForwardFailed };
 
   virtual ~Step() = default;
-  // Makes the step's stream wait for the device's, and returns the device with the step's stream.
-  virtual Device fork(const Device& device) { return device; }
+  // These three need the device to be current. The first makes the step's stream wait for the caller's, and
+  // returns it.
+  virtual void* fork(void* stream) { return stream; }
   // Marks the end of the step's work.
   virtual void seal() {}
-  // These wait for that mark: the device's stream, and this thread.
-  virtual void join(const Device&) {}
+  // These wait for that mark: the caller's stream, and this thread.
+  virtual void join(void* /*stream*/) {}
   virtual void wait() {}
 
   Guard* guard = nullptr;
@@ -59,6 +60,8 @@ class CallLock {
 };
 
 void expect_own_device(const Guard& guard, const Device& device);
+// Makes the device's stream wait for a step that has ended.
+void join(Step& step, const Device& device);
 // Refuses a call in the middle of a step, and orders it after one that has ended.
 void follow_last_step(Guard& guard, const Device& device);
 void validate(const char* name, const Indices& indices, bool required);

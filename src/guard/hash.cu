@@ -1,13 +1,56 @@
 // The kernel that hashes a call's bytes: the queue's slots, then the samples' rows. The block that finishes
-// last closes the call. Blocks take tiles as they come, since the model's kernels may keep some from
-// starting.
+// last closes the call.
 #include "guard/byte_rules.h"
 #include "guard/gpu.cuh"
 #include "guard/passes.cuh"
 #include "guard/verdict.h"
+#include "guard/write.cuh"
 
 namespace kvcanary::guard {
 namespace {
+
+// A block's progress. In registers, it would be spilled to memory by every thread, for the sake of the rare
+// calls.
+struct Tiles {
+  // Where each kind of tile ends. The chains come first, because they take longest.
+  uint32_t write_end, queue_end, samples_end[kRotations];
+  uint32_t queued, slots_each, samples[kRotations];
+  uint32_t current, done;
+  unsigned long long bytes_sampled;
+
+  // At least one, so that some block closes the call.
+  __device__ uint32_t count() const { return max(samples_end[kRotations - 1], 1u); }
+  // The blocks of one multiprocessor tend to draw tickets in a row, so the slow tiles are dealt out among the
+  // samples.
+  __device__ uint32_t tile_of(uint32_t ticket) const {
+    constexpr uint32_t kApart = kHashBlocksPerMultiprocessor;
+    if (queue_end > count() / kApart || ticket >= queue_end * kApart) return ticket;
+    return ticket % kApart == 0 ? ticket / kApart : queue_end + ticket - ticket / kApart - 1;
+  }
+  // Then the first blocks take one each. Those have a multiprocessor to themselves, and the quickest may not.
+  __device__ bool are_few() const { return count() <= min(gridDim.x, most_multiprocessors()); }
+};
+
+// A rotation's rows go a run's worth of samples at a time, source by source, so that neighbouring lanes read
+// neighbouring slots where those share cache lines.
+__device__ __forceinline__ Tiles plan_tiles(const State& state, const Call& call, uint32_t ticket) {
+  Tiles tiles = {.queued = state.control->progress.queued};
+#pragma unroll
+  for (int index = 0; index < kRotations; ++index) tiles.samples[index] = count_samples(state, index);
+  tiles.write_end = count_write_tiles(call);
+  // Neighbours share their reads where slots interleave, but a few large tiles would leave most blocks idle.
+  const int share = 1 << (32 - __clz(min(tiles.queued / gridDim.x, kRunLength)));
+  tiles.slots_each = state.interleaved ? min(share, state.tile_slots) : state.tile_slots;
+  uint32_t end = tiles.queue_end = tiles.write_end + ceil_div<uint32_t>(tiles.queued, tiles.slots_each);
+#pragma unroll
+  for (int index = 0; index < kRotations; ++index) {
+    const uint64_t samples = round_up<uint32_t>(tiles.samples[index], kRunLength);
+    end += uint32_t(ceil_div<uint64_t>(samples * state.schedule.rotations[index].bundle_size, kHashThreads));
+    tiles.samples_end[index] = end;
+  }
+  tiles.current = tiles.are_few() ? blockIdx.x : tiles.tile_of(ticket);
+  return tiles;
+}
 
 // Out of line, so that the queue and the suspects share its code and its shared memory.
 template <bool kScan>
@@ -15,110 +58,98 @@ __device__ __noinline__ void hash_whole(const State& state, const Call& call, Su
   hash_subjects<kScan>(state, call, HashQueued{}, subject);
 }
 
-// Returns the value that one thread has to all of the block.
-template <class T>
-__device__ T broadcast(bool has_it, const T& value) {
-  __shared__ T shared;
-  __syncthreads();
-  if (has_it) shared = value;
-  __syncthreads();
-  return shared;
-}
-
-struct Suspects {
-  Sample sample;
-  Neighbours slots;
-};
-
+// All of a block calls this after a tile of samples.
 template <bool kScan>
-__device__ __noinline__ void hash_suspects(const State& state, const Call& call, Sample sample, bool failed) {
+__device__ __noinline__ void hash_suspects(const State& state, const Call& call, uint64_t packed,
+                                           bool failed) {
+  __shared__ Sample sample;
+  __shared__ Neighbours suspects;
   for (int thread = 0; thread < kHashThreads; ++thread) {
-    const bool mine = thread == threadIdx.x;
-    const Suspects suspects = broadcast(
-        mine, Suspects{sample, mine && failed ? suspects_of(state, call, sample) : Neighbours{0, 0}});
-    for (int32_t first = suspects.slots.begin; first < suspects.slots.end; first += state.tile_slots) {
+    if (!__syncthreads_or(thread == threadIdx.x && failed)) continue;
+    if (thread == threadIdx.x) sample = Sample::unpack(packed), suspects = suspects_of(state, call, sample);
+    __syncthreads();
+    for (int32_t first = suspects.begin; first < suspects.end; first += state.tile_slots) {
       const int32_t slot = first + threadIdx.x;
-      const bool claimed = threadIdx.x < state.tile_slots && slot < suspects.slots.end &&
-                           claim_suspect(state, call, suspects.sample, slot);
-      if (__syncthreads_or(claimed))
-        hash_whole<kScan>(state, call, {claimed ? slot : -1, suspects.sample.request});
+      const bool claimed =
+          threadIdx.x < state.tile_slots && slot < suspects.end && claim_suspect(state, call, sample, slot);
+      if (__syncthreads_or(claimed)) hash_whole<kScan>(state, call, {claimed ? slot : -1, sample.request});
     }
   }
 }
 
-// A rotation's rows go a run's worth of samples at a time, source by source, so that neighbouring lanes read
-// neighbouring slots where those share cache lines.
-__device__ uint32_t count_sample_tiles(const State& state, int index) {
-  const uint64_t samples = round_up<uint32_t>(count_samples(state, index), kRunLength);
-  return uint32_t(ceil_div<uint64_t>(samples * state.schedule.rotations[index].bundle_size, kHashThreads));
-}
-
-// Returns the bytes that this thread hashed.
 template <bool kScan>
-__device__ __forceinline__ uint32_t hash_samples(const State& state, const Call& call, int index,
-                                                 uint32_t count, uint32_t tile) {
-  const Rotation& rotation = state.schedule.rotations[index];
+__device__ __forceinline__ void hash_samples(const State& state, const Call& call, Tiles& tiles) {
+  const bool second = tiles.current >= tiles.samples_end[0];
+  const Rotation& rotation = state.schedule.rotations[second];
+  const uint32_t tile = tiles.current - (second ? tiles.samples_end[0] : tiles.queue_end);
   const uint32_t run = tile * (kHashThreads / kRunLength) + threadIdx.x / kRunLength;
   const uint32_t nth = run / rotation.bundle_size * kRunLength + threadIdx.x % kRunLength;
-  const Sample sample = Sample::unpack(nth < count ? rotation.samples[nth] : 0);
-  const int source = nth < count ? rotation.source_in(sample.bundle, run % rotation.bundle_size) : -1;
+  const bool exists = nth < tiles.samples[second];
+  const uint64_t packed = exists ? rotation.samples[nth] : 0;
+  const Sample sample = Sample::unpack(packed);
+  const int source = exists ? rotation.source_in(sample.bundle, run % rotation.bundle_size) : -1;
   const Layout& layout = state.sources.items[max(source, 0)];
   const uint64_t stored = state.digests.stored(sample.slot, max(source, 0));
   const RowDigest found = digest_any_row<false>(staged_rows() + threadIdx.x / kWarp * kWarp, layout,
                                                 source < 0 ? -1 : sample.slot, !rotation.staggered);
   const bool failed =
       source >= 0 && !check_sampled_row(state, rotation, sample, source, stored, found.digest);
-  if (__syncthreads_or(failed)) hash_suspects<kScan>(state, call, sample, failed);
-  return source < 0 ? 0 : layout.bytes;
+  uint64_t bytes = source < 0 ? 0 : layout.bytes;
+  for (int apart = 1; apart < kWarp; apart *= 2) bytes += __shfl_xor_sync(kAllLanes, bytes, apart);
+  if (lane_id() == 0) atomicAdd(&tiles.bytes_sampled, bytes);
+  if (__syncthreads_or(failed)) hash_suspects<kScan>(state, call, packed, failed);
 }
 
+// kScan is for the calls that store new tokens.
 template <bool kScan>
 __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
-    hash_kernel(const __grid_constant__ State state) {
-  Progress& progress = state.control->progress;
-  const auto take_tile = [&] { return threadIdx.x == 0 ? atomic_add(&progress.tiles_taken, 1) : 0; };
-  uint32_t next = take_tile();
-  if (threadIdx.x < state.sources.count) prefetch(state.sources.items + threadIdx.x);
-  const uint32_t queued = progress.queued, first_samples = count_samples(state, 0),
-                 second_samples = count_samples(state, 1);
-  const uint32_t queue_end = ceil_div<uint32_t>(queued, state.tile_slots);
-  const uint32_t first_end = queue_end + count_sample_tiles(state, 0);
-  // At least one, so that some block closes the call.
-  const uint32_t tiles = max(first_end + count_sample_tiles(state, 1), 1u);
-  const Call& call = block_call(state.control->call);
-
-  uint32_t done = 0;
-  uint64_t bytes = 0;
-  for (uint32_t tile; (tile = broadcast(threadIdx.x == 0, next)) < tiles; ++done) {
-    // Asking early hides the wait for the answer, but would keep a tile from a block that is idle.
-    const bool asks_early = tile + gridDim.x < tiles;
-    if (asks_early) next = take_tile();
-    if (tile < queue_end) {
-      hash_whole<kScan>(state, call, subject_in_tile(state, call, HashQueued{}, tile, queued));
-    } else if (state.schedule.scrubs && first_samples + second_samples > 0) {
-      const bool second = tile >= first_end;
-      bytes += hash_samples<kScan>(state, call, second, second ? second_samples : first_samples,
-                                   tile - (second ? first_end : queue_end));
-    }
-    if (!asks_early) next = take_tile();
+    hash_kernel(const __grid_constant__ State given) {
+  static_assert(kWriteThreads == kHashThreads);
+  __shared__ Tiles tiles;
+  constexpr int kKeeper = kHashThreads - 1;
+  Progress& progress = given.control->progress;
+  // Blocks take tiles as they come, since the model's kernels may leave room for only a few of them.
+  const auto take_tile = [&] { return threadIdx.x == kKeeper ? atomic_add(&progress.tiles_taken, 1) : 0; };
+  const uint32_t first = take_tile();
+  const auto& [state, call] = block_context(given.control);
+  for (int source = threadIdx.x; source < state.sources.count; source += kHashThreads) {
+    prefetch_near(state.sources.items + source);
+    prefetch_near(state.schedule.rotations[0].sources + source);
   }
-  if (done == 0) return;
-  for (int apart = 1; apart < kWarp; apart *= 2) bytes += __shfl_xor_sync(kAllLanes, bytes, apart);
-  if (lane_id() == 0 && bytes > 0) atomic_add(&state.control->tally.bytes_sampled, bytes);
-  if (finishes_last(&progress.tiles_done, done, tiles)) close_call(state, call);
+  if (threadIdx.x == kKeeper) tiles = plan_tiles(state, call, first);
+  __syncthreads();
+  if (tiles.current >= tiles.count()) return;
+
+  do {
+    if (tiles.current < tiles.write_end) {
+      if constexpr (kScan) write_tile(state, call, tiles.current);
+    } else if (tiles.current < tiles.queue_end) {
+      hash_whole<kScan>(state, call,
+                        subject_in_tile(state, call, HashQueued{}, tiles.current - tiles.write_end,
+                                        tiles.slots_each, tiles.queued));
+    } else if (tiles.current < tiles.samples_end[kRotations - 1]) {
+      hash_samples<kScan>(state, call, tiles);
+    }
+    const uint32_t next = tiles.are_few() ? tiles.count() : take_tile();
+    __syncthreads();
+    if (threadIdx.x == kKeeper) tiles.current = tiles.tile_of(next), ++tiles.done;
+    __syncthreads();
+  } while (tiles.current < tiles.count());
+
+  if (threadIdx.x == 0 && tiles.bytes_sampled > 0)
+    atomic_add(&state.control->tally.bytes_sampled, tiles.bytes_sampled);
+  if (!finishes_last(&progress.tiles_done, tiles.done, tiles.count())) return;
+  if (kScan && tiles.write_end > 0 && atomic_load(&progress.has_followers)) link_followers(state, call);
+  close_call(state, call);
 }
 
 }  // namespace
 
-Kernel hash_kernel_for(Cuda cuda, const State& state, bool has_new_tokens, int64_t max_slots) {
-  const int64_t tiles = ceil_div<int64_t>(max_slots, state.tile_slots);
-  return {has_new_tokens ? hash_kernel<true> : hash_kernel<false>,
+Kernel hash_kernel_for(Cuda cuda, const State& state, bool has_new_tokens, int64_t max_slots,
+                       int64_t other_tiles) {
+  const int64_t tiles = ceil_div<int64_t>(max_slots, state.interleaved ? 1 : state.tile_slots) + other_tiles;
+  return {reinterpret_cast<void*>(has_new_tokens ? hash_kernel<true> : hash_kernel<false>),
           rounded_blocks(cuda, tiles, kHashBlocksPerMultiprocessor), kHashThreads, kHashSharedBytes};
-}
-
-void allow_hash_kernels_their_memory() {
-  for (auto kernel : {hash_kernel<true>, hash_kernel<false>})
-    check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kHashSharedBytes));
 }
 
 }  // namespace kvcanary::guard

@@ -8,18 +8,15 @@ namespace kvcanary::guard {
 
 constexpr int kPassThreads = 256;
 
-// All of a block's threads call this, and then wait for each other before they use the copy.
-__device__ __forceinline__ void copy_call(void* target, const Call& source) {
-  for (int word = threadIdx.x; word < sizeof(Call) / sizeof(uint64_t); word += blockDim.x)
-    static_cast<uint64_t*>(target)[word] = reinterpret_cast<const uint64_t*>(&source)[word];
-}
-
-// The block's own copy of the call, since nearly every rule reads it.
-__device__ __forceinline__ Call& block_call(const Call& source) {
-  __shared__ uint64_t words[sizeof(Call) / sizeof(uint64_t)];
-  copy_call(words, source);
+// The block's own copy. A function out of line would read a kernel's arguments from memory, one miss at a
+// time.
+__device__ __forceinline__ const Context& block_context(const Control* control) {
+  __shared__ uint4 words[sizeof(Context) / sizeof(uint4)];
+  static_assert(sizeof(words) / sizeof(uint4) <= kTileRows, "every block has a thread for each word");
+  if (threadIdx.x < sizeof(words) / sizeof(uint4))
+    words[threadIdx.x] = reinterpret_cast<const uint4*>(control)[threadIdx.x];
   __syncthreads();
-  return *reinterpret_cast<Call*>(words);
+  return *reinterpret_cast<const Context*>(words);
 }
 
 // Adds the block's `share` to a count, and returns whether that made it `total`. The block then sees all that
@@ -86,18 +83,18 @@ __device__ __forceinline__ void hash_subjects(const State& state, const Call& ca
 
 template <class Job>
 __device__ __forceinline__ Subject subject_in_tile(const State& state, const Call& call, const Job& job,
-                                                   int64_t tile, int64_t count) {
-  const int64_t index = tile * state.tile_slots + threadIdx.x;
-  return threadIdx.x < state.tile_slots && index < count ? job.subject(state, call, index) : Subject{};
+                                                   int64_t tile, int size, int64_t count) {
+  const int64_t index = tile * size + threadIdx.x;
+  return threadIdx.x < size && index < count ? job.subject(state, call, index) : Subject{};
 }
 
 template <bool kScan, class Job>
 __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     job_kernel(const __grid_constant__ State state, const __grid_constant__ Job job) {
-  const Call& call = block_call(state.control->call);
+  const Call& call = block_context(state.control).call;
   const int64_t count = job.count(state, call);
   for (int64_t tile = blockIdx.x; tile * state.tile_slots < count; tile += gridDim.x)
-    hash_subjects<kScan>(state, call, job, subject_in_tile(state, call, job, tile, count));
+    hash_subjects<kScan>(state, call, job, subject_in_tile(state, call, job, tile, state.tile_slots, count));
 }
 
 // kScan looks for NaN and Inf too.

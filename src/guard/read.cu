@@ -9,16 +9,13 @@ namespace {
 
 constexpr int kReadThreads = 128, kReadWarps = kReadThreads / kWarp;
 constexpr int kPerLane = ReadPlan::kStretch / kWarp;
-constexpr int blocks_per_multiprocessor(bool hashes) { return hashes ? 4 : 6; }
+constexpr int blocks_per_multiprocessor(bool hashes) { return reading_warps(hashes) / kReadWarps; }
 
 // A lane's share of a stretch. Lanes outside the span repeat its nearest position.
 struct Stretch {
-  int32_t base, first;
-  int32_t slot[kPerLane + 1];  // the last is that of the position before `base`
+  int32_t base;
   int64_t token[kPerLane];
-  // It lies inside the span, and all its records are sound. A request with the same slots need only compare
-  // tokens.
-  bool reusable;
+  bool sound;  // every lane's records passed at a glance
 
   __device__ int32_t position(int i) const { return base + i * kWarp + lane_id(); }
 };
@@ -75,28 +72,30 @@ __device__ __forceinline__ void choose_bytes(const State& state, const Call& cal
 // needs all the rules.
 template <bool kHashes>
 __device__ __forceinline__ unsigned read_records(const State& state, const Call& call, const Span& span,
-                                                 bool audited, const int64_t* believed, Stretch& stretch) {
+                                                 bool audited, const int32_t* slots, const int64_t* believed,
+                                                 Stretch& stretch) {
   SlotRecord records[kPerLane + 1];
   bool written[kPerLane];
   ScrubWords words;
 #pragma unroll
   for (int i = 0; i <= kPerLane; ++i) {
-    const int32_t safe = max(stretch.slot[i], 0);
+    const int32_t safe = max(slots[i], 0);
     records[i] = state.record(safe);
     if (!kHashes || i == kPerLane) continue;
     words.reads[i].before = __ldcg(state.scrub + safe);
     words.visits[i] = state.visits ? __ldcg(state.visits + state.page_of(safe)) : 0;
   }
+  bool some_written = false;
 #pragma unroll
-  for (int i = 0; i < kPerLane; ++i) written[i] = false;
-  if (call.replaces_records) {
+  for (int i = 0; i < kPerLane; ++i) some_written |= written[i] = state.control->replaced.may_have(slots[i]);
+  if (some_written) {
 #pragma unroll
-    for (int i = 0; i < kPerLane; ++i) written[i] = writer_of(state, call, stretch.slot[i]) >= 0;
+    for (int i = 0; i < kPerLane; ++i) written[i] = writer_of(state, call, slots[i]) >= 0;
   }
 
   unsigned doubtful = 0;
   uint64_t carried = records[kPerLane].next();
-  bool wild = stretch.slot[kPerLane] < 0;
+  bool wild = slots[kPerLane] < 0;
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     const int32_t position = stretch.position(i);
@@ -105,27 +104,73 @@ __device__ __forceinline__ unsigned read_records(const State& state, const Call&
         __shfl_sync(kAllLanes, lane_id() == kWarp - 1 ? carried : next, lane_id() + kWarp - 1);
     carried = next;
     stretch.token[i] = records[i].token;
-    wild |= stretch.slot[i] < 0;
+    wild |= slots[i] < 0;
     doubtful |= (written[i] | !continues_chain(records[i], position, believed[i], prev)) << i;
-    const bool hashed = span.first <= position && position < span.end && stretch.slot[i] >= 0 &&
+    const bool hashed = span.first <= position && position < span.end && slots[i] >= 0 &&
                         records[i].exists() && !(written[i] && call.purpose == Purpose::kStep);
-    words.reads[i].slot = hashed ? stretch.slot[i] : -1;
+    words.reads[i].slot = hashed ? slots[i] : -1;
   }
   if constexpr (kHashes) choose_bytes(state, call, span.request, audited, records, words);
   return __any_sync(kAllLanes, wild) ? (1 << kPerLane) - 1 : doubtful;
 }
 
-// One warp. `stretch` is that of the request before, and becomes this one's.
+// One warp, which has found a whole stretch sound for the request in row `row`. Each lane has another
+// request's row. Returns those of the `candidates` that name the same pages and expect the same tokens, and
+// so need no more checks.
+__device__ __forceinline__ unsigned find_repeats(const State& state, const Batch& batch,
+                                                 const Stretch& stretch, int32_t row, int32_t my_row,
+                                                 unsigned candidates) {
+  constexpr int kAtOnce = 4;
+  const Indices &table = batch.block_table, &history = batch.history;
+  // The position before the stretch counts too. A lane takes every 32nd column.
+  const uint32_t last_column = state.page_size.quotient(stretch.base + ReadPlan::kStretch - 1);
+  const uint32_t column = min(state.page_size.quotient(max(stretch.base - 1, 0)) + lane_id(), last_column);
+  const int64_t page = at(table, column, row);
+  // Past the history's end, a harmless address.
+  const bool has_history = stretch.base < batch.history_width;
+  const char* const believed = address_in(history, has_history ? stretch.position(0) : 0, 0);
+  const int64_t apart = has_history ? kWarp * history.stride * history.element_bytes : 0;
+
+  unsigned differ = 0;
+  for (unsigned left = candidates; left;) {
+    int lanes[kAtOnce];
+    int32_t rows[kAtOnce];
+    int64_t pages[kAtOnce], tokens[kAtOnce][kPerLane];
+#pragma unroll
+    for (int nth = 0; nth < kAtOnce; ++nth, left &= left - 1) {
+      lanes[nth] = __ffs(left ? left : candidates) - 1;
+      rows[nth] = __shfl_sync(kAllLanes, my_row, lanes[nth]);
+      pages[nth] = at(table, column, rows[nth]);
+      const char* const first = believed + rows[nth] * (history.row_stride * history.element_bytes);
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) tokens[nth][i] = load_index(history, first + i * apart);
+    }
+#pragma unroll
+    for (int nth = 0; nth < kAtOnce; ++nth) {
+      bool same = pages[nth] == page;
+#pragma unroll
+      for (int i = 0; i < kPerLane; ++i) same &= !has_history | is_believed(stretch.token[i], tokens[nth][i]);
+      differ |= unsigned{!same} << lanes[nth];
+    }
+    for (uint32_t other = column + kWarp; other <= last_column; other += kWarp) {
+#pragma unroll
+      for (int nth = 0; nth < kAtOnce; ++nth)
+        differ |= unsigned{at(table, other, rows[nth]) != at(table, other, row)} << lanes[nth];
+    }
+  }
+  return candidates & ~__reduce_or_sync(kAllLanes, differ);
+}
+
+// One warp.
 template <bool kHashes>
-__device__ __forceinline__ void read_stretch(const State& state, const Call& call, const Span& span,
-                                             bool audited, int32_t base, Stretch& stretch) {
+__device__ __forceinline__ Stretch read_stretch(const State& state, const Call& call, const Span& span,
+                                                bool audited, int32_t base) {
   const Batch& batch = call.batch;
-  bool same = stretch.reusable && stretch.base == base && stretch.first == span.first && !audited;
-  stretch.base = base, stretch.first = span.first;
+  Stretch stretch = {base};
+  // After the lane's own positions, the one before the stretch.
   const auto nearest = [&](int i) {
     return clamped(i < kPerLane ? stretch.position(i) : base - 1, span.first, span.end - 1);
   };
-
   int64_t believed[kPerLane];
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) believed[i] = kUnknownToken;
@@ -133,40 +178,32 @@ __device__ __forceinline__ void read_stretch(const State& state, const Call& cal
 #pragma unroll
     for (int i = 0; i < kPerLane; ++i) believed[i] = believed_token(batch, span, nearest(i));
   }
-  const auto find_slots = [&](auto plain) {
+  int32_t slots[kPerLane + 1];
+  if (is_plain(batch)) {
 #pragma unroll
-    for (int i = 0; i <= kPerLane; ++i) {
-      const int32_t slot = locate<plain.value>(state, batch, span, nearest(i)).slot;
-      same &= slot == stretch.slot[i];
-      stretch.slot[i] = slot;
-    }
-  };
-  is_plain(batch) ? find_slots(std::true_type()) : find_slots(std::false_type());
-
-  const bool inside = span.first <= base && base + ReadPlan::kStretch <= span.end;
-  const bool reuses = __all_sync(kAllLanes, same && inside);
-  unsigned doubtful = 0;
-  if (reuses) {
-#pragma unroll
-    for (int i = 0; i < kPerLane; ++i) doubtful |= !is_believed(stretch.token[i], believed[i]) << i;
+    for (int i = 0; i <= kPerLane; ++i) slots[i] = locate<true>(state, batch, span, nearest(i)).slot;
   } else {
-    doubtful = read_records<kHashes>(state, call, span, audited, believed, stretch);
+#pragma unroll
+    for (int i = 0; i <= kPerLane; ++i) slots[i] = locate(state, batch, span, nearest(i)).slot;
   }
+
+  unsigned doubtful = read_records<kHashes>(state, call, span, audited, slots, believed, stretch);
 #pragma unroll
   for (int i = 0; i < kPerLane; ++i) {
     // check_span has the first position.
     if (stretch.position(i) <= span.first || stretch.position(i) >= span.end) doubtful &= ~(1 << i);
   }
-  if (!reuses) stretch.reusable = inside && !__any_sync(kAllLanes, doubtful);
+  stretch.sound = !__any_sync(kAllLanes, doubtful);
   for (; doubtful; doubtful &= doubtful - 1)
     check_position(state, call, span.request, stretch.position(__ffs(doubtful) - 1));
+  return stretch;
 }
 
 // One warp takes the `nth` stretch of the requests [begin, end).
 template <bool kHashes>
 __device__ __forceinline__ void read_group(const State& state, const Call& call, int32_t begin, int32_t end,
                                            int32_t nth) {
-  Stretch stretch = {};
+  const Batch& batch = call.batch;
   for (int32_t first = begin; first < end; first += kWarp) {
     const int32_t request = min(first + lane_id(), end - 1);
     const Span mine = span_of(state, call.batch, request);
@@ -174,38 +211,56 @@ __device__ __forceinline__ void read_group(const State& state, const Call& call,
     const unsigned audited = __ballot_sync(kAllLanes, kHashes && call.audits(request));
     unsigned lanes =
         __ballot_sync(kAllLanes, first + lane_id() < end && mine.first < mine.end && my_base < mine.end);
-    for (; lanes; lanes &= lanes - 1) {
+    // Only a whole stretch can be repeated. Most requests share nothing, which their first pages show.
+    const int32_t my_end = my_base + ReadPlan::kStretch;
+    const bool whole = mine.first <= my_base && my_end <= mine.end && !batch.ring_starts.data &&
+                       (my_end <= batch.history_width || my_base >= batch.history_width);
+    const int32_t my_slot = whole && (lanes & (lanes - 1)) ? locate(state, batch, mine, my_base).slot : -1;
+    while (lanes) {
       const int lane = __ffs(lanes) - 1;
       const auto of_lane = [&](int32_t value) { return __shfl_sync(kAllLanes, value, lane); };
       const Span span = {first + lane, of_lane(mine.row), of_lane(mine.first), of_lane(mine.end),
                          of_lane(mine.ring_start)};
-      read_stretch<kHashes>(state, call, span, audited >> lane & 1, of_lane(my_base), stretch);
+      const Stretch stretch = read_stretch<kHashes>(state, call, span, audited >> lane & 1, of_lane(my_base));
+      lanes &= lanes - 1;
+      const bool alike = (my_slot == of_lane(my_slot)) & (my_slot >= 0) & (mine.first == span.first);
+      if (const unsigned candidates = __ballot_sync(kAllLanes, alike) & lanes & ~audited;
+          candidates && stretch.sound)
+        lanes &= ~find_repeats(state, batch, stretch, span.row, mine.row, candidates);
     }
   }
 }
 
-__device__ __noinline__ void read_request(const State& state, const Call& call, int64_t request) {
+// What each request needs once: check_span, and a sample at either end. A warp does one of them for 32
+// requests.
+constexpr int kChores = 3;
+
+__device__ __noinline__ void do_chore(const State& state, const Call& call, uint32_t task) {
+  const int64_t request = task / kChores * kWarp + lane_id();
+  if (request >= call.batch.num_requests) return;
   const Span span = span_of(state, call.batch, request);
-  check_span(state, call, span);
-  sample_ends(state, call, span);
+  task % kChores == 0 ? check_span(state, call, span) : sample_end(state, call, span, task % kChores == 1);
 }
 
-// A warp's task is what 32 requests need once each or, after those, a stretch of the ReadPlan.
+// A warp's task is a chore or, after those, a stretch of the ReadPlan.
 template <bool kHashes>
 __global__ void __launch_bounds__(kReadThreads, blocks_per_multiprocessor(kHashes))
     read_kernel(const __grid_constant__ State state) {
   __shared__ uint32_t ends[ReadPlan::kGroups];
   const ReadPlan& plan = state.control->read_plan;
-  for (int group = threadIdx.x; group < ReadPlan::kGroups; group += kReadThreads)
-    ends[group] = plan.ends[group];
+  static_assert(ReadPlan::kGroups == 2 * kReadThreads);
+  const uint32_t low = plan.ends[threadIdx.x], high = plan.ends[kReadThreads + threadIdx.x];
   const uint32_t group_size = plan.group_size;
-  const Call& call = block_call(state.control->call);
+  const Context& context = block_context(state.control);
+  const Call& call = context.call;
+  ends[threadIdx.x] = low, ends[kReadThreads + threadIdx.x] = high;
+  __syncthreads();
   const auto requests = uint32_t(call.batch.num_requests);
-  const uint32_t request_tasks = ceil_div<uint32_t>(requests, kWarp),
+  const uint32_t request_tasks = kChores * ceil_div<uint32_t>(requests, kWarp),
                  tasks = request_tasks + ends[ReadPlan::kGroups - 1];
   for (auto task = uint32_t(grid_thread() / kWarp); task < tasks; task += gridDim.x * kReadWarps) {
     if (task < request_tasks) {
-      if (task * kWarp + lane_id() < requests) read_request(state, call, task * kWarp + lane_id());
+      do_chore(context.state, call, task);
       continue;
     }
     const uint32_t nth = task - request_tasks;
@@ -224,8 +279,8 @@ Kernel read_kernel_for(Cuda cuda, const State& state, const Call& call) {
   const int64_t stretches =
       ceil_div<int64_t>(longest_span(state, call.batch) + kRunLength, ReadPlan::kStretch);
   const int64_t tasks =
-      call.batch.num_requests * stretches + ceil_div<int64_t>(call.batch.num_requests, kWarp);
-  return {hashes ? read_kernel<true> : read_kernel<false>,
+      call.batch.num_requests * stretches + kChores * ceil_div<int64_t>(call.batch.num_requests, kWarp);
+  return {reinterpret_cast<void*>(hashes ? read_kernel<true> : read_kernel<false>),
           rounded_blocks(cuda, ceil_div<int64_t>(tasks, kReadWarps), blocks_per_multiprocessor(hashes)),
           kReadThreads};
 }

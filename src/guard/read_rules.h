@@ -110,7 +110,16 @@ KVC_HD void check_span(const State& state, const Call& call, const Span& span) {
   atomic_add(&control.tally.slots_seen, slots);
   if (call.is_step()) atomic_add(&control.tally.slots_read_by_step, slots);
   if (without_history > 0) atomic_add(&control.totals.slots_without_history, without_history);
-  check_position(state, call, span.request, span.first);
+
+  const int32_t slot = locate(state, call.batch, span, span.first).slot, safe = std::max(slot, 0);
+  const int64_t identity = identity_of(call.batch, span),
+                token = believed_token(call.batch, span, span.first);
+  const SlotRecord record = state.record(safe);
+  const bool same_identity = state.identities[safe] == identity;
+  const bool sound =
+      continues_chain(record, span.first, token, span.first == 0 ? anchor(identity) : record.prev);
+  if (slot < 0 || !same_identity || !sound || is_replaced(state, call, slot))
+    check_position(state, call, span.request, span.first);
 }
 
 }  // namespace kvcanary::guard

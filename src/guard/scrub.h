@@ -207,22 +207,17 @@ KVC_HD bool is_overwritten(const State& state, const Call& call, int64_t slot) {
   return call.purpose == Purpose::kStep && writer_of(state, call, slot) >= 0;
 }
 
-// Once per request. The schedule may pass over a run that the request reads only part of, so a step takes one
-// more sample at each such end of the span.
-KVC_HD void sample_ends(const State& state, const Call& call, const Span& span) {
+// Once for each end of a request's span. The schedule may pass over a run that the request reads only part
+// of, so a step takes one more sample there.
+KVC_HD void sample_end(const State& state, const Call& call, const Span& span, bool at_start) {
   if (call.purpose != Purpose::kStep || !state.schedule.samples_every_run() || span.first == span.end ||
-      call.audits(span.request))
+      (at_start ? span.first : span.end) % kRunLength == 0 || call.audits(span.request))
     return;
+  const int32_t slot = locate(state, call.batch, span, at_start ? span.first : span.end - 1).slot;
+  if (!state.has_record(slot) || is_replaced(state, call, slot)) return;
   const Rotation& rotation = state.schedule.rotations[0];
-  const auto bundle = int32_t(uint32_t(call.step) % rotation.num_bundles);
-  const auto sample = [&](int32_t position) {
-    const int32_t slot = locate(state, call.batch, span, position).slot;
-    if (!state.has_record(slot) || is_overwritten(state, call, slot)) return;
-    put_sample(state, rotation, atomic_add(&state.control->progress.sampled[0], 1),
-               {slot, span.request, bundle, true});
-  };
-  if (span.first % kRunLength != 0) sample(span.first);
-  if (span.end % kRunLength != 0) sample(span.end - 1);
+  put_sample(state, rotation, atomic_add(&state.control->progress.sampled[0], 1),
+             {slot, span.request, int32_t(uint32_t(call.step) % rotation.num_bundles), true});
 }
 
 }  // namespace kvcanary::guard

@@ -34,7 +34,7 @@ struct SlotRecord {
   KVC_HD uint64_t next() const { return link(prev, token, position); }
 };
 
-// A slot to hash whole, and a request that reads or writes it.
+// A slot to hash whole, and a request that reads it, if any.
 struct QueuedSlot {
   int32_t slot, request;
 };
@@ -57,7 +57,6 @@ struct Call {
   int64_t found_before = 0;      // the log's count
   uint64_t logged_before = 0;    // and its next sequence number
   bool offsets_in_order = false;
-  bool replaces_records = false;  // some new token's slot has a record
 
   KVC_HD bool is_step() const { return purpose == Purpose::kVerify || purpose == Purpose::kStep; }
   KVC_HD bool reads() const { return is_step() || purpose == Purpose::kAudit; }
@@ -73,6 +72,17 @@ struct ReadPlan {
   static constexpr int kGroups = 256, kStretch = 128;
   uint32_t ends[kGroups];  // the running total of the groups' stretches
   uint32_t group_size, unused;
+};
+
+// Has a bit for each slot whose record a new token is to replace. Other slots share those bits. It spares
+// nearly every read a look at `writers`.
+struct ReplacedFilter {
+  static constexpr int kWords = 1024;
+  uint32_t words[kWords];
+
+  KVC_HD static uint32_t bit_of(int32_t slot) { return uint32_t(slot) / kRunLength % (32 * kWords); }
+  KVC_HD bool may_have(int32_t slot) const { return words[bit_of(slot) / 32] >> bit_of(slot) % 32 & 1; }
+  KVC_HD void add(int32_t slot) { atomic_or(words + bit_of(slot) / 32, 1u << bit_of(slot) % 32); }
 };
 
 // Zeroed as each call opens.
@@ -96,14 +106,7 @@ struct Tally {
   int64_t spare_bytes = 0;  // hashed, and too few to count as a slot yet
 };
 
-struct Control {
-  Call call;
-  ReadPlan read_plan;
-  Progress progress;
-  Totals totals;
-  Tally tally;
-  LogCursor log;
-};
+struct Control;
 
 // The start of the log's block, in host memory.
 struct HostHeader {
@@ -136,7 +139,7 @@ struct State {
   Divisor page_size;
   int32_t window;  // 0: none
   int32_t ring_size;
-  int32_t tile_slots;  // how many slots a GPU's block hashes at once
+  int32_t tile_slots;  // the most slots that a GPU's block hashes at once
   bool interleaved;    // some source interleaves its slots
   bool check_stale_bytes;
   const int64_t* reserved_pages;
@@ -180,7 +183,24 @@ struct State {
     log.report(call.step, place, finding, source_bits);
   }
 
-  KVC_HD void skip_slot() const { atomic_add(&control->tally.slots_skipped, 1); }
+  KVC_HD void skip_slot() const;
 };
+
+// What every rule reads, side by side, so that a GPU's block copies it in one load.
+struct alignas(16) Context {
+  State state;
+  Call call;
+};
+
+struct Control : Context {
+  alignas(Context) ReadPlan read_plan;  // or it would start in the padding that is copied with the Context
+  Progress progress;
+  Totals totals;
+  Tally tally;
+  LogCursor log;
+  ReplacedFilter replaced;
+};
+
+KVC_HD void State::skip_slot() const { atomic_add(&control->tally.slots_skipped, 1); }
 
 }  // namespace kvcanary::guard

@@ -18,24 +18,24 @@ uint64_t mailbox_entries(const State& state, const Batch& batch, bool captured) 
   return captured ? 2 * most + 4096 : most;
 }
 
-Step& take_step(Guard& guard, const Device& device, const Batch& batch) {
-  Step* step = nullptr;
-  dispatch(device, [&](auto backend) {
-    const bool captured = is_capturing(backend);
-    const uint64_t entries = mailbox_entries(guard.state, batch, captured);
-    auto& spares = guard.spare_steps;
-    const auto fits = [&](const Step* spare) { return !captured && spare->call.mailbox.capacity >= entries; };
-    if (const auto spare = std::find_if(spares.rbegin(), spares.rend(), fits); spare != spares.rend()) {
-      step = *spare;
-      spares.erase(std::next(spare).base());
-    } else {
-      step = guard.steps.emplace_back(new_step(backend, guard, entries, captured)).get();
-    }
-  });
-  step->guard = &guard;
-  step->device = device;
-  step->call = {.batch = batch, .mailbox = step->call.mailbox};
-  return *step;
+Cpu forked(Step&, Cpu cpu) { return cpu; }
+
+[[maybe_unused]] Cuda forked(Step& step, Cuda cuda) {
+  cuda.stream = step.fork(cuda.stream);
+  return cuda;
+}
+
+template <class Backend>
+Step& take_step(Backend backend, Guard& guard, const Batch& batch) {
+  const bool captured = is_capturing(backend);
+  const uint64_t entries = mailbox_entries(guard.state, batch, captured);
+  auto& spares = guard.spare_steps;
+  const auto fits = [&](const Step* spare) { return !captured && spare->call.mailbox.capacity >= entries; };
+  const auto spare = std::find_if(spares.rbegin(), spares.rend(), fits);
+  if (spare == spares.rend()) return *guard.steps.emplace_back(new_step(backend, guard, entries, captured));
+  Step& step = **spare;
+  spares.erase(std::next(spare).base());
+  return step;
 }
 
 // A graph may write to its step's mailbox for as long as the Guard lives.
@@ -43,7 +43,7 @@ void keep_for_reuse(Step& step) {
   if (!step.is_captured()) step.guard->spare_steps.push_back(&step);
 }
 
-// Calls `start(step)`, and hands the step to the caller unless that fails.
+// Calls `start(step, backend)` on the step's stream, and hands the step to the caller unless that fails.
 template <class Start>
 Status start_step(Guard* guard, const Batch& given, bool needs_tokens, const Device& device, Step** result,
                   Start&& start) {
@@ -53,25 +53,32 @@ Status start_step(Guard* guard, const Batch& given, bool needs_tokens, const Dev
     const Batch batch = validated(guard->state, given, needs_tokens);
     const CallLock lock(*guard);
     follow_last_step(*guard, device);
-    Step& step = take_step(*guard, device, batch);
-    try {
-      start(step);
-    } catch (...) {
-      keep_for_reuse(step);
-      throw;
-    }
-    *result = guard->unjoined = &step;
+    dispatch(device, [&](auto backend) {
+      Step& step = take_step(backend, *guard, batch);
+      step.guard = guard;
+      step.device = device;
+      step.call = {.batch = batch, .mailbox = step.call.mailbox};
+      try {
+        start(step, forked(step, backend));
+      } catch (...) {
+        keep_for_reuse(step);
+        throw;
+      }
+      *result = guard->unjoined = &step;
+    });
   });
 }
 
 void end_step(Step& step, bool forward_ran, const Device& device) {
   Guard& guard = *step.guard;
-  dispatch(step.fork(device), [&](auto backend) {
-    const SlotCalls<decltype(backend)> calls = {backend, guard.state};
-    forward_ran ? run_batch(backend, guard, step.call, kBytesAfter) : calls.abandon_step();
+  dispatch(device, [&](auto callers) {
+    if (is_capturing(callers) != step.is_captured())
+      fail(Status::kOutOfOrder, "a step must begin and end in the same graph capture, or outside any");
+    const SlotCalls<decltype(callers)> calls = {forked(step, callers), guard.state};
+    forward_ran ? run_batch(calls.backend, guard, step.call, kBytesAfter) : calls.abandon_step();
     if (device.kind == DeviceKind::kCpu) calls.publish_stats();
+    step.seal();
   });
-  step.seal();
   step.stage = forward_ran ? Stage::kEnded : Stage::kForwardFailed;
 }
 
@@ -136,25 +143,23 @@ void read_mailbox(Step& step, uint64_t finished) {
 
 Status guard_step_begin(Guard* guard, const Batch& batch, const uint8_t* audit, const Device& device,
                         Step** result) {
-  return start_step(guard, batch, true, device, result, [&](Step& step) {
+  return start_step(guard, batch, true, device, result, [&](Step& step, auto backend) {
     step.stage = Stage::kOpen;
     step.call.purpose = Purpose::kStep;
     step.call.audited = audit;
-    dispatch(step.fork(device), [&](auto backend) { run_batch(backend, *guard, step.call, kRecords); });
+    run_batch(backend, *guard, step.call, kRecords);
   });
 }
 
 Status guard_affected(Guard* guard, const Batch& batch, const Reported& given, const Device& device,
                       Step** result) {
-  return start_step(guard, batch, false, device, result, [&](Step& step) {
+  return start_step(guard, batch, false, device, result, [&](Step& step, auto backend) {
     const Reported reported = upgraded(given);
     KVC_REQUIRE(in_range(reported.num_slots, int64_t{1} << 31),
                 "num_slots: expected under 2^31, got %" PRId64, reported.num_slots);
     validate("slots", reported.slots, reported.num_slots > 0);
     validate("positions", reported.positions, false);
-    dispatch(step.fork(device), [&](auto backend) {
-      SlotCalls<decltype(backend)>{backend, guard->state}.affected(step.call, reported);
-    });
+    SlotCalls<decltype(backend)>{backend, guard->state}.affected(step.call, reported);
     step.seal();
     step.stage = Stage::kEnded;
   });
@@ -178,7 +183,7 @@ Status guard_step_done(Step* step, const Device& device) {
     const CallLock lock(guard);
     if (step->stage == Stage::kOpen)
       fail(Status::kOutOfOrder, "this step has not ended, so it cannot be done");
-    step->join(device);
+    join(*step, device);
     if (guard.unjoined == step) guard.unjoined = nullptr;
   });
 }
@@ -219,7 +224,7 @@ void guard_step_release(Step* step) {
     // If CUDA fails here, the next call says so.
     (void)at_boundary([&] {
       if (step->stage == Stage::kOpen) end_step(*step, false, step->device);
-      step->join(step->device);
+      join(*step, step->device);
     });
   }
   (void)at_boundary([&] { keep_for_reuse(*step); });

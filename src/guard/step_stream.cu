@@ -56,27 +56,19 @@ class GpuStep : public Step {
     });
   }
 
-  Device fork(const Device& caller) override {
-    const CudaScope scope(caller);
-    if (is_capturing(scope.backend) != is_captured())
-      fail(Status::kOutOfOrder, "a step must begin and end in the same graph capture, or outside any");
-    check_cuda(cudaEventRecord(forked_, stream_of(caller)));
+  void* fork(void* stream) override {
+    check_cuda(cudaEventRecord(forked_, static_cast<cudaStream_t>(stream)));
     check_cuda(cudaStreamWaitEvent(stream_, forked_));
-    return {DeviceKind::kCuda, ordinal_, stream_};
+    return stream_;
   }
 
   void seal() override {
-    const CudaScope scope(device);
     if (is_captured()) check_cuda(cudaEventRecordWithFlags(replayed_, stream_, cudaEventRecordExternal));
     check_cuda(cudaEventRecord(finished_, stream_));
   }
 
-  void join(const Device& caller) override {
-    const CudaScope scope(caller);
-    const bool capturing = is_capturing(scope.backend);
-    if (capturing == is_captured()) return check_cuda(cudaStreamWaitEvent(stream_of(caller), finished_));
-    // A graph cannot wait for work from before its capture.
-    if (capturing) wait();
+  void join(void* stream) override {
+    check_cuda(cudaStreamWaitEvent(static_cast<cudaStream_t>(stream), finished_));
   }
 
   void wait() override {
@@ -86,7 +78,6 @@ class GpuStep : public Step {
   }
 
  private:
-  static cudaStream_t stream_of(const Device& device) { return static_cast<cudaStream_t>(device.stream); }
   cudaEvent_t host_event() const { return is_captured() ? replayed_ : finished_; }
 
   const int ordinal_;

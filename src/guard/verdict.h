@@ -169,22 +169,24 @@ KVC_HD void post_finished(const Call& call) {
   if (Team::member() == 0) call.mailbox.header->finished = {call.number, call.step};
 }
 
-// One team, once all the call's bytes are hashed.
-KVC_HD_COLD void close_call(const State& state, const Call& call) {
-  const LogCursor& cursor = state.control->log;
-  const bool is_step = call.purpose == Purpose::kStep;
-  if (atomic_load(&cursor.found) != call.found_before) {
-    const uint64_t written = atomic_load(&cursor.written);
-    for (uint64_t sequence = call.logged_before + Team::member(); sequence < written;
-         sequence += Team::size()) {
-      LogEntry& entry = *state.log.entry(sequence);
-      if (entry.finding.reasons != kBytes) continue;
-      entry.last_good_step = last_good_step_of(state, call, int32_t(entry.place.slot));
-      state.log.release(sequence);
-    }
-    if (is_step) post_verdict(state, call, {}, state.control->progress.has_followers);
+KVC_HD_COLD void release_findings(const State& state, const Call& call) {
+  const uint64_t written = atomic_load(&state.control->log.written);
+  for (uint64_t sequence = call.logged_before + Team::member(); sequence < written;
+       sequence += Team::size()) {
+    LogEntry& entry = *state.log.entry(sequence);
+    if (entry.finding.reasons != kBytes) continue;
+    entry.last_good_step = last_good_step_of(state, call, int32_t(entry.place.slot));
+    state.log.release(sequence);
   }
-  if (is_step) post_finished(call);
+}
+
+// One team, once all the call's bytes are hashed.
+KVC_HD void close_call(const State& state, const Call& call) {
+  const bool found = atomic_load(&state.control->log.found) != call.found_before;
+  if (found) release_findings(state, call);
+  if (call.purpose != Purpose::kStep) return;
+  if (found) post_verdict(state, call, {}, state.control->progress.has_followers);
+  post_finished(call);
 }
 
 // For guard_affected, a pass over the listed slots and then over all.

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "guard/chain.h"
-#include "guard/scrub.h"
 
 namespace kvcanary::guard {
 
@@ -55,7 +54,7 @@ KVC_HD void check_linear_token(const State& state, const Call& call, const Span&
   mapped.slot < 0 ? result.add(kRange, mapped.limit, mapped.index) : result.add(kMapping, mapped.slot, slot);
 }
 
-// Once per token. The one that is stored in its slot joins the queue, to be hashed.
+// Once per token.
 KVC_HD void check_token(const State& state, const Call& call, int64_t index) {
   const Batch& batch = call.batch;
   const int64_t slot = slot_of_token(batch, index);
@@ -73,7 +72,6 @@ KVC_HD void check_token(const State& state, const Call& call, int64_t index) {
   const Place place = place_of(batch, request, at(batch.positions, index), slot);
   if (writer == index) {
     state.identities[slot] = identity_of(batch, span);
-    append_to_queue(state, slot, request);
   } else if (const int64_t other = request_of_token(call, writer);
              other != request || !batch.ring_starts.data || (writer - index) % state.ring_size != 0) {
     result.add(kCollision, place.request, request_id(batch, other));

@@ -11,16 +11,21 @@ constexpr uint64_t kHeldAnotherToken = 1;  // later passes see only the new reco
 constexpr uint64_t kLinked = 2;            // chain.h
 constexpr int kStampTokenShift = 2, kStampCallShift = kStampTokenShift + kBatchIndexBits;
 
-// Of two tokens with one slot, the later wins. Returns whether the slot has a record.
-KVC_HD bool stamp_writer(const State& state, const Call& call, int64_t token) {
+// Of two tokens with one slot, the later wins. If the call stores its tokens, each slot joins the queue, of
+// which `queued` is the length.
+KVC_HD void stamp_writer(const State& state, const Call& call, int64_t token, ReplacedFilter& replaced,
+                         uint32_t& queued) {
   const int64_t slot = slot_of_token(call.batch, token), value = at(call.batch.tokens, token);
-  if (!in_range(slot, state.num_slots)) return false;
+  if (!in_range(slot, state.num_slots)) return;
   const SlotRecord old = state.record(slot);
-  if (request_of_token(call, token) == kNoRequest || old.position == kReservedMark) return false;
+  if (request_of_token(call, token) == kNoRequest || old.position == kReservedMark) return;
   const bool held_another = old.position != kUnwrittenMark && old.token != value;
-  atomic_max(state.writers + slot, call.number << kStampCallShift | token << kStampTokenShift | held_another);
-  if (call.writes()) atomic_store(state.reported + slot, 0);
-  return old.exists();
+  const uint64_t before = atomic_max(
+      state.writers + slot, call.number << kStampCallShift | token << kStampTokenShift | held_another);
+  if (old.exists()) replaced.add(int32_t(slot));
+  if (!call.writes() || before >> kStampCallShift == call.number) return;
+  state.reported[slot] = 0;
+  state.queue[atomic_add(&queued, 1)] = {int32_t(slot), kNoRequest};
 }
 
 // The token that this call's batch stores in `slot`, or -1. Any slot may be asked about.
@@ -29,6 +34,11 @@ KVC_HD int64_t writer_of(const State& state, const Call& call, int64_t slot) {
   const uint64_t stamp = state.writers[valid ? slot : 0];
   const bool current = valid && stamp >> kStampCallShift == call.number;
   return current ? int64_t(stamp >> kStampTokenShift & kMaxBatchSize) : -1;
+}
+
+// For a slot that has a record.
+KVC_HD bool is_replaced(const State& state, const Call& call, int32_t slot) {
+  return state.control->replaced.may_have(slot) && writer_of(state, call, slot) >= 0;
 }
 
 struct NewToken {

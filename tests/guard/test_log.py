@@ -206,12 +206,9 @@ def test_an_interrupted_poll_loses_nothing(pool, device, monkeypatch, target):
     assert guard.stats(wait=False).violations_found == 3
 
 
-@pytest.mark.cuda
 @pytest.mark.large
-def test_polling_beside_the_gpu_loses_no_repeat_and_no_counter_falls(pool):
-    guard, batch = damaged(
-        {k: v.cuda() for k, v in pool.items()}, "cuda", slots=3, on_violation=lambda v: None
-    )
+def test_polling_beside_the_gpu_loses_no_repeat_and_no_counter_falls(pool, device):
+    guard, batch = damaged(pool, device, slots=3, on_violation=lambda v: None)
     polled, last = 0, dataclasses.astuple(guard.stats())
     for _ in range(3000):
         guard.verify(batch)

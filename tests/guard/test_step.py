@@ -222,12 +222,12 @@ def test_a_step_neither_allocates_nor_waits_and_its_verdict_waits_for_nothing_el
         return step
 
     with torch.cuda.stream(side := torch.cuda.Stream()):
-        run()
+        assert len([run() for _ in range(8)]) == 8  # the first take their mailboxes
         guard.drain()
         allocations = torch.cuda.memory_stats()["allocation.all.allocated"]
         torch.cuda._sleep(10**9)
         slept = side.record_event()
-        step = run()
+        step = [run() for _ in range(8)][-1]
         assert (guard.poll(), slept.query()) == ([], False)
         torch.cuda._sleep(10**9)
         assert not step.verdict().ok

@@ -1,5 +1,7 @@
 """Who and what a verdict names. `affected` must give the same answer."""
 
+import random
+
 import pytest
 import torch
 
@@ -134,3 +136,31 @@ def test_a_finding_in_no_request_is_still_not_ok(device):
     verdict = calls.verdict(guard, calls.prefill(device, [1], 4))
     assert (verdict.ok, verdict.requests, verdict.pages) == (False, {}, set())
     assert [v.reasons for v in guard.drain()] == [Reason.NON_FINITE]
+
+
+@pytest.mark.parametrize("page_size", [1, 16, 48])
+@pytest.mark.parametrize("history_width", [0, 200, 400])
+@pytest.mark.large
+def test_one_wrong_entry_among_many_readers_of_a_prefix_is_found(device, page_size, history_width):
+    """A GPU checks what neighbouring requests share only once."""
+    rng, requests, length = random.Random(0), 1100, 384
+    pages = length // page_size
+    guard = quiet({"k": torch.ones(pages + 1, page_size, 8, device=device)})
+    guard.record(calls.prefill(device, range(pages), page_size))
+    batch = calls.reading(
+        device,
+        *[(range(pages), length)] * requests,
+        history=[list(range(100, 100 + history_width))] * requests,
+    )
+    assert calls.verdict(guard, batch).ok
+    for position in (0, 1, 127, 128, 199, 255, 256, 383, *rng.sample(range(length), 8)):
+        request, column = rng.randrange(requests), position // page_size
+        batch.block_table[request, column] = pages
+        assert calls.verdict(guard, batch).requests[request].position == column * page_size
+        batch.block_table[request, column] = column
+        assert {v.request for v in guard.drain()} == {request}
+        if position < history_width:
+            batch.history[request, position] += 1
+            calls.verdict(guard, batch)
+            batch.history[request, position] -= 1
+            assert calls.summary(guard.drain()) == [(Reason.TOKEN, request, position, position, ())]
