@@ -1,7 +1,7 @@
 """Puts results into the manual: `python -m benchmarks.publish RESULTS.json...`.
 
 Each suite replaces the table under its `<!-- suite: NAME -->` line in docs/benchmarks.md. With both `canary` and
-`always_on`, the README's chart is drawn again.
+`step`, the README's chart is drawn again.
 """
 
 import json
@@ -37,7 +37,7 @@ def _bars(axes: Axes, title: str, values: dict[str, float], label: str) -> None:
     axes.tick_params(axis="y", length=0)
 
 
-def _draw(canary: list[Row], always_on: list[Row]) -> None:
+def _draw(canary: list[Row], step: list[Row]) -> None:
     figure = Figure(figsize=(11, 3.6), layout="constrained")
     speed, cost = figure.subplots(1, 2, width_ratios=[4, 3])
     ratios = {row.case.partition(":")[0]: row.ratio for row in canary if row.bytes_moved}
@@ -45,16 +45,12 @@ def _draw(canary: list[Row], always_on: list[Row]) -> None:
     speed.set(xscale="log", xlim=(1, 2000), xlabel="log scale; cases are requests x tokens")
     speed.xaxis.set_major_formatter("{x:g}x")
     # A step's limit is 1% of its least possible time, so this quotient is in percent.
-    steps = [
-        row for row in always_on if re.fullmatch(r"(decode|prefill) \d+ x \d+", row.case) and row.limit_us
-    ]
-    _bars(
-        cost,
-        "The Guard's cost in a Llama-3-8B step",
-        {row.case: row.ours_us / row.limit_us for row in steps},
-        "{:.2f}%",
-    )
-    cost.set(xlim=(0, 1.2), xlabel="share of the least possible step time")
+    worst: dict[str, float] = {}
+    for row in step:
+        if plain := re.fullmatch(r"(.+): (prefill \d+|\d+ x \d+)", row.case):
+            worst[plain[1]] = max(worst.get(plain[1], 0), row.ours_us / row.limit_us)
+    _bars(cost, "What guard.step adds, at worst", worst, "{:.2f}%")
+    cost.set(xlim=(0, 1.4), xlabel="share of the least possible step time")
     cost.xaxis.set_major_formatter("{x:g}%")
     figure.savefig(DOCS / "benchmarks.png", dpi=130)
 
@@ -71,8 +67,8 @@ def main(paths: list[str]) -> None:
     for name, rows in suites.items():
         page = _with_table(page, name, rows)
     (DOCS / "benchmarks.md").write_text(page.rstrip() + "\n")
-    if {"canary", "always_on"} <= suites.keys():
-        _draw(suites["canary"], suites["always_on"])
+    if {"canary", "step"} <= suites.keys():
+        _draw(suites["canary"], suites["step"])
 
 
 if __name__ == "__main__":

@@ -57,12 +57,22 @@ void guard_a_cache(const kvc::Device& device) {
   batch.tokens.data = tokens;
   batch.positions.data = positions;
   batch.slots.data = slots;
-  check(kvc::guard_record(guard, batch, device));
+  kvc::Step* step;
+  check(kvc::guard_step_begin(guard, batch, nullptr, device, &step));
+  check(kvc::guard_step_end(step, /*forward_ran=*/true, device));
+  check(kvc::guard_step_done(step, device));
+  kvc::guard_step_release(step);
 
   keys[21 * kWidth] = 0.25f;
   prefix[0] = 3;
-  batch.num_tokens = 0;
-  check(kvc::guard_audit(guard, batch, device));
+  batch.num_tokens = starts[1] = 0;
+  const uint8_t audit[] = {1};
+  check(kvc::guard_step_begin(guard, batch, audit, device, &step));
+  check(kvc::guard_step_end(step, true, device));
+  kvc::Verdict verdict;
+  check(kvc::guard_step_verdict(step, &verdict));
+  for (int64_t i = 0; i < verdict.num_pages; ++i) std::printf("evict page %" PRId64 "\n", verdict.pages[i]);
+  kvc::guard_step_release(step);
   for (kvc::Violation found; check(kvc::guard_next_violation(guard, &found, nullptr)), found.reasons;) {
     std::printf("%s differ in slot %" PRId64 ", position %" PRId64 "\n",
                 found.reasons & kvc::kBytes ? "bytes" : "records", found.slot, found.position);

@@ -17,9 +17,11 @@ struct Step {
   enum class Stage { kOpen, kEnded, kForwardFailed };
 
   virtual ~Step() = default;
-  // These three need the device to be current. The first makes the step's stream wait for the caller's, and
+  // These four need the device to be current. The first makes the step's stream wait for the caller's, and
   // returns it.
   virtual void* fork(void* stream) { return stream; }
+  // Holds the caller's stream back for a moment, so that the step's next kernel starts before the caller's.
+  virtual void go_first(void* /*stream*/) {}
   // Marks the end of the step's work.
   virtual void seal() {}
   // These wait for that mark: the caller's stream, and this thread.

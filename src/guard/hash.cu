@@ -20,21 +20,12 @@ struct Tiles {
 
   // At least one, so that some block closes the call.
   __device__ uint32_t count() const { return max(samples_end[kRotations - 1], 1u); }
-  // The blocks of one multiprocessor tend to draw tickets in a row, so the slow tiles are dealt out among the
-  // samples.
-  __device__ uint32_t tile_of(uint32_t ticket) const {
-    constexpr uint32_t kApart = kHashBlocksPerMultiprocessor;
-    if (queue_end > count() / kApart || ticket >= queue_end * kApart) return ticket;
-    return ticket % kApart == 0 ? ticket / kApart : queue_end + ticket - ticket / kApart - 1;
-  }
-  // Then the first blocks take one each. Those have a multiprocessor to themselves, and the quickest may not.
-  __device__ bool are_few() const { return count() <= min(gridDim.x, most_multiprocessors()); }
 };
 
 // A rotation's rows go a run's worth of samples at a time, source by source, so that neighbouring lanes read
 // neighbouring slots where those share cache lines.
-__device__ __forceinline__ Tiles plan_tiles(const State& state, const Call& call, uint32_t ticket) {
-  Tiles tiles = {.queued = state.control->progress.queued};
+__device__ __forceinline__ Tiles plan_tiles(const State& state, const Call& call) {
+  Tiles tiles = {.queued = state.control->progress.queued, .current = blockIdx.x};
 #pragma unroll
   for (int index = 0; index < kRotations; ++index) tiles.samples[index] = count_samples(state, index);
   tiles.write_end = count_write_tiles(call);
@@ -48,7 +39,6 @@ __device__ __forceinline__ Tiles plan_tiles(const State& state, const Call& call
     end += uint32_t(ceil_div<uint64_t>(samples * state.schedule.rotations[index].bundle_size, kHashThreads));
     tiles.samples_end[index] = end;
   }
-  tiles.current = tiles.are_few() ? blockIdx.x : tiles.tile_of(ticket);
   return tiles;
 }
 
@@ -108,15 +98,13 @@ __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
   __shared__ Tiles tiles;
   constexpr int kKeeper = kHashThreads - 1;
   Progress& progress = given.control->progress;
-  // Blocks take tiles as they come, since the model's kernels may leave room for only a few of them.
-  const auto take_tile = [&] { return threadIdx.x == kKeeper ? atomic_add(&progress.tiles_taken, 1) : 0; };
-  const uint32_t first = take_tile();
+  if (threadIdx.x == kKeeper) prefetch_near(&progress);
   const auto& [state, call] = block_context(given.control);
   for (int source = threadIdx.x; source < state.sources.count; source += kHashThreads) {
     prefetch_near(state.sources.items + source);
     prefetch_near(state.schedule.rotations[0].sources + source);
   }
-  if (threadIdx.x == kKeeper) tiles = plan_tiles(state, call, first);
+  if (threadIdx.x == kKeeper) tiles = plan_tiles(state, call);
   __syncthreads();
   if (tiles.current >= tiles.count()) return;
 
@@ -130,9 +118,11 @@ __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
     } else if (tiles.current < tiles.samples_end[kRotations - 1]) {
       hash_samples<kScan>(state, call, tiles);
     }
-    const uint32_t next = tiles.are_few() ? tiles.count() : take_tile();
+    // After its first, a block takes tiles as they come: they differ in size, and some blocks start late.
+    const bool draws = threadIdx.x == kKeeper && tiles.count() > gridDim.x;
+    const uint32_t next = gridDim.x + (draws ? atomic_add(&progress.tiles_taken, 1) : 0);
     __syncthreads();
-    if (threadIdx.x == kKeeper) tiles.current = tiles.tile_of(next), ++tiles.done;
+    if (threadIdx.x == kKeeper) tiles.current = next, ++tiles.done;
     __syncthreads();
   } while (tiles.current < tiles.count());
 

@@ -258,7 +258,12 @@ __global__ void __launch_bounds__(kReadThreads, blocks_per_multiprocessor(kHashe
   const auto requests = uint32_t(call.batch.num_requests);
   const uint32_t request_tasks = kChores * ceil_div<uint32_t>(requests, kWarp),
                  tasks = request_tasks + ends[ReadPlan::kGroups - 1];
-  for (auto task = uint32_t(grid_thread() / kWarp); task < tasks; task += gridDim.x * kReadWarps) {
+  // Unless there is much to read, a step leaves half of each multiprocessor to the model's kernel.
+  const bool modest = call.purpose == Purpose::kStep && group_size == 1;
+  const uint32_t blocks =
+      min(gridDim.x, modest ? most_multiprocessors() * blocks_per_multiprocessor(true) / 2 : ~0u);
+  if (blockIdx.x >= blocks) return;
+  for (auto task = uint32_t(grid_thread() / kWarp); task < tasks; task += blocks * kReadWarps) {
     if (task < request_tasks) {
       do_chore(context.state, call, task);
       continue;

@@ -1,4 +1,4 @@
-// A Guard's tables, as its passes take them. docs/guard-state.md specifies them, and defines the words.
+// A Guard's tables, as its passes take them. docs/guard_state.md specifies them, and defines the words.
 #pragma once
 
 #include "digest/layout.h"

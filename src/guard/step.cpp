@@ -75,6 +75,7 @@ void end_step(Step& step, bool forward_ran, const Device& device) {
     if (is_capturing(callers) != step.is_captured())
       fail(Status::kOutOfOrder, "a step must begin and end in the same graph capture, or outside any");
     const SlotCalls<decltype(callers)> calls = {forked(step, callers), guard.state};
+    step.go_first(device.stream);
     forward_ran ? run_batch(calls.backend, guard, step.call, kBytesAfter) : calls.abandon_step();
     if (device.kind == DeviceKind::kCpu) calls.publish_stats();
     step.seal();

@@ -7,6 +7,8 @@
 namespace kvcanary::guard {
 namespace {
 
+__global__ void pause_kernel() {}
+
 // Freeing pinned memory waits for the whole device, so mailboxes are kept for the next Guard.
 class PinnedPool {
  public:
@@ -60,6 +62,12 @@ class GpuStep : public Step {
     check_cuda(cudaEventRecord(forked_, static_cast<cudaStream_t>(stream)));
     check_cuda(cudaStreamWaitEvent(stream_, forked_));
     return stream_;
+  }
+
+  // An LM head that starts first holds every multiprocessor to its end, and the hashing's latency then
+  // follows it. Outside a graph, this launch would cost the host more than it saves.
+  void go_first(void* stream) override {
+    if (is_captured()) launch<pause_kernel>({stream, ordinal_, 0}, {1, 1});
   }
 
   void seal() override {

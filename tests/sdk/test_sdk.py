@@ -46,6 +46,7 @@ def test_the_program_builds_against_a_moved_copy_and_runs(prefix, tmp_path):
     assert str(tmp_path / "moved") in run("ldd", tmp_path / "build/guard_example")
     assert run(tmp_path / "build/guard_example").splitlines() == [
         f"kvcanary {kvcanary.__version__}",
+        "evict page 5",
         "bytes differ in slot 21, position 1",
         "2 tokens complete a group",
         "capped to 30.00 and -13.86",
