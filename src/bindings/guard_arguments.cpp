@@ -54,6 +54,7 @@ Indices read_indices(const Tensor& tensor, std::initializer_list<int64_t> shape)
   if (!tensor.is(kInt32) && !tensor.is(kInt64)) tensor.refuse_dtype("int32 or int64");
   tensor.expect_shape(shape);
   if (tensor.numel() == 0) return {};
+  if (tensor.device().device_type == kDLCPU) tensor.expect_memory();  // too slow for a GPU's step
   return {tensor.data(), tensor.element_bytes(), tensor.stride(tensor.ndim() - 1),
           tensor.ndim() == 2 ? tensor.stride(0) : 0};
 }

@@ -38,19 +38,8 @@ GuardedCache::GuardedCache(const py::dict& named, GuardConfig config, const py::
   page_size_ = sources[0].page_size;
 }
 
-const GuardedCache::Watched* GuardedCache::first_moved() {
-  const auto moved = [](const Watched& source) { return address_of(source.view) != source.address; };
-  const auto found = std::find_if(watched_.begin(), watched_.end(), moved);
-  return found == watched_.end() ? nullptr : &*found;
-}
-
 Call GuardedCache::checked_call() {
-  if (const Watched* source = first_moved()) {
-    throw std::runtime_error(
-        std::string(source->name) +
-        ": its memory has moved since the Guard was made, as resize_() and share_memory_() "
-        "move it. Make a new Guard");
-  }
+  for (const Held& source : watched_) source.expect_in_place("Make a new Guard");
   return call();
 }
 
@@ -58,13 +47,13 @@ Call GuardedCache::export_call() {
   Call result = call();
   GuardStats stats;
   check(guard_stats(guard(), &stats));
-  if (!stats.keeps_tags || !first_moved()) return result;
+  const auto in_place = [](const Held& source) { return address_of(source.tensor) == source.address; };
+  if (!stats.keeps_tags || std::all_of(watched_.begin(), watched_.end(), in_place)) return result;
   std::vector<Source> sources;
   for (size_t index = 0; index < views_.size(); ++index)
     sources.push_back(read_view(result.tensor(views_[index], names_[index].c_str()).expect_memory()));
   // From here on they count as moved, even if they come back to where they were.
-  for (Watched& source : watched_)
-    source.address = address_of(source.view) == source.address ? source.address : this;
+  for (Held& source : watched_) source.address = in_place(source) ? source.address : this;
   result.run([&](const Device& device) { return guard_move_sources(guard(), sources.data(), device); });
   return result;
 }
@@ -76,7 +65,7 @@ Call GuardedCache::call() {
   void* const stream = result.device().stream;
   if (std::find(streams_.begin(), streams_.end(), stream) != streams_.end()) return result;
   py::list views;
-  for (const Watched& source : watched_) views.append(source.view);
+  for (const Held& source : watched_) views.append(source.tensor);
   if (py::module_::import("kvcanary.guard._memory")
           .attr("use_on_current_stream")(memory_, views)
           .cast<bool>())

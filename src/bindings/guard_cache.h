@@ -30,17 +30,9 @@ class GuardedCache {
   Call export_call();
 
  private:
-  struct Watched {
-    py::handle view;
-    const void* address;
-    const char* name;
-  };
-
-  const Watched* first_moved();
-
   std::vector<std::string> names_;
   std::vector<py::object> views_;  // our own, which keep the memory alive whatever becomes of the caller's
-  std::vector<Watched> watched_;   // one for each storage
+  std::vector<Held> watched_;      // one for each storage
   py::tuple memory_;
   std::vector<void*> streams_;
   DLDevice place_;

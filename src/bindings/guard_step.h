@@ -18,7 +18,11 @@ class StepObject {
   void end(bool forward_ran) {
     Call call = cache_->bare_call();
     try {
-      if (forward_ran) call = cache_->checked_call();
+      if (forward_ran) {
+        for (const Held& held : tensors_)
+          held.expect_in_place("Leave a step's tensors alone until it is done");
+        call = cache_->checked_call();
+      }
     } catch (...) {
       end(false);
       throw;
@@ -52,7 +56,7 @@ class StepObject {
  private:
   std::shared_ptr<GuardedCache> cache_;
   Step* step_;
-  std::vector<py::object> tensors_;
+  std::vector<Held> tensors_;
   std::mutex reading_;  // a verdict's arrays last only until the next is read
 };
 

@@ -174,10 +174,16 @@ std::string Tensor::describe(const char* attribute) const { return py::str(objec
 
 std::string Tensor::shape_text() const { return list_text(view_.shape, ndim()); }
 
+void Held::expect_in_place(const char* advice) const {
+  if (address_of(tensor) == address) return;
+  throw std::runtime_error(std::string(name) +
+                           ": its memory has moved, as resize_() and share_memory_() move it. " + advice);
+}
+
 Tensor Call::tensor(py::object object, const char* name) {
   if (alive_.empty()) alive_.reserve(32);
-  alive_.push_back(object);
-  Tensor tensor(std::move(object), name);
+  Tensor tensor(object, name);
+  alive_.push_back({std::move(object), tensor.data(), name});
   const DLDevice place = tensor.device();
   if (!first_name_) {
     first_name_ = name;

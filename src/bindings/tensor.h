@@ -81,6 +81,15 @@ class Tensor {
   DLTensor view_;
 };
 
+struct Held {
+  py::object tensor;
+  const void* address;  // as it was read
+  const char* name;
+
+  // Raises if resize_() or share_memory_() has moved its memory since.
+  void expect_in_place(const char* advice) const;
+};
+
 // One call into the library: all its tensors share a device, and it runs on torch's current stream there.
 class Call {
  public:
@@ -96,7 +105,7 @@ class Call {
 
   const Device& device() const;  // once the call has a tensor, or a place
   // For work that outlasts the call.
-  std::vector<py::object> take_tensors() { return std::move(alive_); }
+  std::vector<Held> take_tensors() { return std::move(alive_); }
 
   // Calls `function(device)` and raises its status. CPU work runs without the GIL.
   template <class Function>
@@ -106,7 +115,7 @@ class Call {
   const char* first_name_ = nullptr;
   DLDevice place_{kDLCPU, 0};
   mutable std::optional<Device> device_;
-  std::vector<py::object> alive_;  // a property may hand out a tensor that nothing else holds
+  std::vector<Held> alive_;  // a property may hand out a tensor that nothing else holds
 };
 
 // Raises TypeError for an owner that lacks it.

@@ -29,7 +29,7 @@ KVC_HD int64_t at(const Indices& indices, int64_t index, int64_t row = 0) {
 
 // A request is named by its index in the batch everywhere but in a report.
 KVC_HD int64_t request_id(const Batch& batch, int64_t request) {
-  return batch.request_ids.data ? at(batch.request_ids, request) : request;
+  return batch.request_ids.data && request != kNoRequest ? at(batch.request_ids, request) : request;
 }
 
 KVC_HD Place place_of(const Batch& batch, int64_t request, int64_t position, int64_t slot) {

@@ -56,7 +56,7 @@ KVC_HD_COLD PageDamage damage_around(const State& state, const Call& call, int32
   const Neighbours neighbours = neighbours_of(state, slot);
   for (int32_t other = neighbours.begin; other < neighbours.end; ++other) {
     const uint32_t flags = ScrubState::unpack(state.scrub[other]).flags;
-    if (!(flags & kDamaged) || state.reported[other] != report_mark(call.step)) continue;
+    if (!(flags & kDamaged) || !state.was_reported_in(other, call.step)) continue;
     const int64_t step = intact_step(state, call, other);
     flags& kNewlyDamaged ? fresh = std::max(fresh, step) : known = std::min(known, step);
   }
@@ -65,6 +65,7 @@ KVC_HD_COLD PageDamage damage_around(const State& state, const Call& call, int32
 
 // For a slot whose bytes this call has reported.
 KVC_HD int64_t last_good_step_of(const State& state, const Call& call, int32_t slot) {
+  if (is_overwritten(state, call, slot)) return 0;
   const bool fresh = ScrubState::unpack(state.scrub[slot]).flags & kNewlyDamaged;
   return fresh ? damage_around(state, call, slot).fresh : intact_step(state, call, slot);
 }

@@ -84,9 +84,10 @@ double bytes_per_slot(const CacheShape& shape, const Plan& plan) {
 }  // namespace
 
 Plan make_plan(const CacheShape& shape) {
-  // A slot stays in a window for at most so many steps.
-  const auto period = uint32_t(std::min<int64_t>({shape.scrub_period ? shape.scrub_period : 128,
-                                                  shape.window ? shape.window : INT32_MAX, 1 << kTurnBits}));
+  // A slot stays in a window for at most so many steps, and in a ring the last of them overwrites it.
+  const auto period = uint32_t(
+      std::min<int64_t>({shape.scrub_period ? shape.scrub_period : 128,
+                         shape.window ? std::max<int64_t>(shape.window - 1, 1) : INT32_MAX, 1 << kTurnBits}));
   int64_t cache_bytes = 0;
   for (const Layout& layout : shape.layouts) cache_bytes += layout.bytes;
   // 1% of what the cache takes, or would take in 16 bits.

@@ -46,7 +46,9 @@ struct AbandonStep {
         postpone(Sample::unpack(state.schedule.rotations[index].samples[nth]).slot);
     }
     Team::sync();
-    if (Team::member() == 0) progress.queued = progress.sampled[0] = progress.sampled[1] = 0;
+    if (Team::member() != 0) return;
+    progress.queued = progress.sampled[0] = progress.sampled[1] = 0;
+    state.control->call.batch.num_requests = 0;  // its memory may be gone
   }
 };
 

@@ -114,8 +114,8 @@ struct HostHeader {
   Totals totals;
 };
 
-// Never 0, which is a slot that was not reported.
-constexpr int64_t kReportMarks = UINT16_MAX;
+// In `reported`, the low bits are a mark for the step of a slot's latest finding, or 0.
+constexpr uint16_t kReportMarks = 0x7FFF, kReportedEarlierToo = 0x8000;
 KVC_HD uint16_t report_mark(int64_t step) { return uint16_t(step % kReportMarks + 1); }
 
 struct PageSet {
@@ -175,10 +175,17 @@ struct State {
     return in_range(slot, num_slots) && positions[slot] != kReservedMark && pages.add(page_of(slot));
   }
 
+  KVC_HD bool was_reported_in(int64_t slot, int64_t step) const {
+    return (reported[slot] & kReportMarks) == report_mark(step);
+  }
+
   KVC_HD void report(const Call& call, const Place& place, const Finding& finding,
                      const uint64_t* source_bits = nullptr) const {
     if (!finding.reasons) return;
-    if (place.slot >= 0) atomic_store(reported + place.slot, report_mark(call.step));
+    if (place.slot >= 0) {
+      const uint16_t old = atomic_load(reported + place.slot), mark = report_mark(call.step);
+      atomic_store(reported + place.slot, old && old != mark ? mark | kReportedEarlierToo : mark);
+    }
     if (call.purpose == Purpose::kStep) add_page_of(place.slot, bad_pages);
     log.report(call.step, place, finding, source_bits);
   }

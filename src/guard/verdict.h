@@ -44,9 +44,9 @@ struct Exposure {
   int64_t last_good_step;
 };
 
-// Whether a step before this one has checked the slot's record.
-KVC_HD bool was_read_before(const State& state, int32_t slot) {
-  if (!state.has_record(slot)) return false;
+// Whether a step before this one has checked the slot's record, and none has found fault with it.
+KVC_HD bool passed_before(const State& state, int32_t slot) {
+  if (!state.has_record(slot) || (state.reported[slot] & kReportedEarlierToo)) return false;
   const ScrubState scrub = ScrubState::unpack(state.scrub[slot]);
   return !(scrub.flags & kUnread) && scrub.gap > 0;
 }
@@ -54,16 +54,20 @@ KVC_HD bool was_read_before(const State& state, int32_t slot) {
 // For a position that the request reads in a bad page, a reserved page or none.
 KVC_HD_COLD void weigh_read(const State& state, const Call& call, const Span& span, int32_t position,
                             int32_t slot, Exposure& exposure) {
-  if (is_overwritten(state, call, slot)) return;
-  const int32_t previous = slot_before(state, call.batch, span, position);
+  if (is_overwritten(state, call, slot)) {
+    if (state.writers[slot] & kHeldDamage) exposure.last_good_step = 0;
+    return;
+  }
+  int32_t previous = slot_before(state, call.batch, span, position);
+  if (is_overwritten(state, call, previous)) previous = -1;  // its record is the new token's by now
   const int64_t identity = identity_of(call.batch, span);
   const Expectation expected = {position, believed_token(call.batch, span, position), previous, &identity};
   const uint32_t reasons = slot < 0 ? kRange : check_record(state, slot, expected).reasons;
   // A broken link may be the fault of the slot before it, and without history of all before that.
   if (reasons == kChain) exposure.first_suspect = 0;
   // Every step checks every record, so a wrong one was right a step ago, unless this is its first check.
-  const bool checked_before = position < span.end - 1 && (slot < 0 || was_read_before(state, slot)) &&
-                              (previous < 0 || was_read_before(state, previous));
+  const bool checked_before = position < span.end - 1 && passed_before(state, slot) &&
+                              (previous < 0 || passed_before(state, previous));
   if (reasons && !checked_before) exposure.last_good_step = 0;
 
   if (slot < 0 || (previous >= 0 && neighbours_of(state, previous).begin == neighbours_of(state, slot).begin))
@@ -85,7 +89,7 @@ KVC_HD_COLD Exposure exposure_of(const State& state, const Call& call, const Spa
     const bool unreadable = slot < 0 || (use == Use::kRead && state.positions[slot] == kReservedMark);
     if (!unreadable && !state.bad_pages.has(state.page_of(slot))) return;
     mine.first_bad = std::min<int64_t>(mine.first_bad, position);
-    if (unreadable || state.reported[slot] == report_mark(call.step))
+    if (unreadable || state.was_reported_in(slot, call.step))
       mine.first_reported = std::min<int64_t>(mine.first_reported, position);
     if (use == Use::kRead) weigh_read(state, call, span, position, slot, mine);
   });
@@ -199,7 +203,8 @@ struct MarkReported {
     const int64_t slot = item - reported.num_slots, step = state.control->call.step;
     if (cursor.dropped == 0 || cursor.last_drop_step < reported.first_step || state.reported[slot] == 0)
       return;
-    const int64_t age = (report_mark(step) + kReportMarks - state.reported[slot]) % kReportMarks;
+    const int64_t age =
+        (report_mark(step) + kReportMarks - (state.reported[slot] & kReportMarks)) % kReportMarks;
     if (step - age >= reported.first_step) state.add_page_of(slot, state.bad_pages);
   }
 };

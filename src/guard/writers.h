@@ -3,13 +3,15 @@
 #pragma once
 
 #include "guard/batch.h"
+#include "guard/scrub_state.h"
 
 namespace kvcanary::guard {
 
 // A stamp's low bits. Above them is the token's index, and above that the call's number.
 constexpr uint64_t kHeldAnotherToken = 1;  // later passes see only the new record
 constexpr uint64_t kLinked = 2;            // chain.h
-constexpr int kStampTokenShift = 2, kStampCallShift = kStampTokenShift + kBatchIndexBits;
+constexpr uint64_t kHeldDamage = 4;        // in a ring, bytes that were known to be damaged
+constexpr int kStampTokenShift = 3, kStampCallShift = kStampTokenShift + kBatchIndexBits;
 
 // Of two tokens with one slot, the later wins. If the call stores its tokens, each slot joins the queue, of
 // which `queued` is the length.
@@ -20,8 +22,11 @@ KVC_HD void stamp_writer(const State& state, const Call& call, int64_t token, Re
   const SlotRecord old = state.record(slot);
   if (request_of_token(call, token) == kNoRequest || old.position == kReservedMark) return;
   const bool held_another = old.position != kUnwrittenMark && old.token != value;
-  const uint64_t before = atomic_max(
-      state.writers + slot, call.number << kStampCallShift | token << kStampTokenShift | held_another);
+  const bool held_damage =
+      call.batch.ring_starts.data && old.exists() && (ScrubState::unpack(state.scrub[slot]).flags & kDamaged);
+  const uint64_t before =
+      atomic_max(state.writers + slot, call.number << kStampCallShift | token << kStampTokenShift |
+                                           (held_damage ? kHeldDamage : 0) | held_another);
   if (old.exists()) replaced.add(int32_t(slot));
   if (!call.writes() || before >> kStampCallShift == call.number) return;
   state.reported[slot] = 0;
@@ -66,6 +71,7 @@ KVC_HD Pending pending_in(const State& state, const Call& call, int64_t slot) {
   const int64_t token = writer_of(state, call, slot);
   if (token < 0) return {};
   const int64_t request = request_of_token(call, token), position = at(call.batch.positions, token);
+  if (request == kNoRequest) return {};  // the caller has changed the batch since it was stamped
   return position >= span_of(state, call.batch, request).end ? Pending{token, request, position} : Pending{};
 }
 

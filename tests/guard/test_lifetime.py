@@ -80,6 +80,9 @@ def slices_without_memory(*shape):
     freed = torch.zeros(9, *shape, dtype=torch.int64)[1]
     freed.untyped_storage().resize_(0)
     yield freed
+    shrunk = torch.zeros(9, *shape, dtype=torch.int64)[1]
+    shrunk.untyped_storage().resize_(8)
+    yield shrunk
 
 
 def test_a_slice_of_a_tensor_without_memory_is_named():

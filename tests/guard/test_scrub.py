@@ -106,7 +106,7 @@ def test_a_short_window_is_scrubbed_before_it_moves_on(pool, device):
     guard = Guard(pool, window=8)
     guard.record(calls.prefill(device, [3], 16, 8))
     damage_everything(pool)
-    for _ in range(8):
+    for _ in range(7):  # in a ring, the eighth would overwrite it
         guard.verify(calls.reading(device, ([3], 8)))
     assert hashed_slots(guard) == set(range(48, 56))
 

@@ -234,3 +234,19 @@ def test_a_step_neither_allocates_nor_waits_and_its_verdict_waits_for_nothing_el
         assert (slept.query(), side.query()) == (True, False)
     assert torch.cuda.memory_stats()["allocation.all.allocated"] == allocations
     assert {v.reasons for v in guard.drain()} == {Reason.UNWRITTEN}
+
+
+@pytest.mark.parametrize("field", ["block_table", "slots"])
+def test_a_batch_that_moves_during_its_step_is_named(field):
+    guard, batch = Guard({"k": torch.ones(4, 16)}), calls.prefill("cpu", [1, 2], 16, 21, start=20)
+    with pytest.raises(RuntimeError, match=f"{field}: its memory has moved"), guard.step(batch):
+        getattr(batch, field).untyped_storage().resize_(0)
+    assert calls.verdict(guard, calls.prefill("cpu", [3], 16)).ok
+
+
+@pytest.mark.parametrize("field", ["query_starts", "prefix_lens", "slots", "block_table"])
+@pytest.mark.parametrize("value", [0, -7, 2**40])
+def test_a_batch_that_changes_during_its_step_is_not_followed(field, value):
+    guard = Guard({"k": torch.full((4, 16), torch.nan)}, check_padding=True)
+    batch = calls.prefill("cpu", [1, 2], 16, 21, request_ids=[7])
+    assert not calls.verdict(guard, batch, lambda: getattr(batch, field).fill_(value)).ok

@@ -164,3 +164,50 @@ def test_one_wrong_entry_among_many_readers_of_a_prefix_is_found(device, page_si
             calls.verdict(guard, batch)
             batch.history[request, position] -= 1
             assert calls.summary(guard.drain()) == [(Reason.TOKEN, request, position, position, ())]
+
+
+def test_a_fault_that_lasts_is_never_dated_later(pool, device):
+    guard = quiet(pool)
+    guard.record(calls.prefill(device, [1, 2, 3, 4], 16))
+    for _ in range(4):
+        assert calls.verdict(guard, calls.reading(device, ([1, 2, 3, 4], 64))).ok
+    batch = calls.reading(device, ([1, 3, 2, 4], 64), ([1, 99, 3, 4], 20))
+    dates = [calls.verdict(guard, batch).requests for _ in range(3)]
+    assert [(date[0].last_good_step, date[1].last_good_step) for date in dates] == [(4, 0), (0, 0), (0, 0)]
+
+
+class Ring:
+    """One request in a ring of two pages, which is its whole window."""
+
+    def __init__(self, pool, device):
+        self.guard, self.device, self.length = quiet(pool, window=32), device, 0
+        for _ in range(40):
+            assert self.step().ok
+
+    def step(self, audit=False):
+        position, self.length = self.length, self.length + 1
+        batch = calls.batch(
+            self.device,
+            block_table=[[0, 1]],
+            prefix_lens=[position],
+            query_starts=[0, 1],
+            tokens=[position % 32],
+            positions=[position],
+            slots=[position % 32],
+            ring_starts=[max(position - 32, 0) % 32],
+        )
+        return calls.verdict(self.guard, batch, audit=[audit])
+
+
+@pytest.mark.large
+def test_a_ring_hashes_every_row_before_it_is_overwritten(pool, device):
+    ring = Ring(pool, device)
+    for trial in range(80):
+        slot, written = (ring.length - 1) % 32, ring.length
+        pool["kv"[trial % 2]].view(1024, -1)[slot, 0] ^= 1
+        verdicts = [ring.step() for _ in range(32)]
+        first = next(index for index, verdict in enumerate(verdicts) if not verdict.ok)
+        assert verdicts[first].requests[0].last_good_step == written
+        # To the step that overwrites it.
+        assert all(v.requests[0].last_good_step <= written for v in verdicts[first:])
+        assert ring.step().ok
