@@ -113,6 +113,9 @@ struct IgnoreDigests {
 struct TileOptions {
   bool folds = true;         // false: no `kv` is wanted
   bool interleaved = false;  // some layout interleaves its slots, so neighbouring lanes take the same source
+  // With `interleaved` and no fold: the sources, sorted so that a warp's are read in one way, not two in
+  // turn.
+  const uint16_t* order = nullptr;
 };
 
 // Every thread of a block calls this with a valid slot to hash, or a negative one, and gets that slot's `kv`.
@@ -149,7 +152,8 @@ __device__ __forceinline__ uint64_t hash_tile(Layouts sources, int64_t slot, Vis
   for (int first = 0; first < num_rows; first += kHashThreads) {
     const int row = first + threadIdx.x, period = options.interleaved ? count : sources.count;
     const int owner = options.interleaved ? row % period : row / period;
-    const int source = options.interleaved ? min(row / period, sources.count - 1) : row % period;
+    int source = options.interleaved ? min(row / period, sources.count - 1) : row % period;
+    if (options.interleaved && !options.folds && options.order) source = options.order[source];
     const int64_t row_slot = row < num_rows ? slots[owner] : -1;
     const RowDigest found =
         digest_any_row<kScan>(rows + warp * kWarp, sources.items[source], row_slot, options.interleaved);

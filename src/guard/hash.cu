@@ -12,14 +12,14 @@ namespace {
 // A block's progress. In registers, it would be spilled to memory by every thread, for the sake of the rare
 // calls.
 struct Tiles {
-  // Where each kind of tile ends. The chains come first, because they take longest.
+  // Where each kind of tile ends. The slow kinds come first: chains, whole slots, then the second rotation.
   uint32_t write_end, queue_end, samples_end[kRotations];
   uint32_t queued, slots_each, samples[kRotations];
   uint32_t current, done;
   unsigned long long bytes_sampled;
 
   // At least one, so that some block closes the call.
-  __device__ uint32_t count() const { return max(samples_end[kRotations - 1], 1u); }
+  __device__ uint32_t count() const { return max(samples_end[0], 1u); }
 };
 
 // A rotation's rows go a run's worth of samples at a time, source by source, so that neighbouring lanes read
@@ -34,7 +34,7 @@ __device__ __forceinline__ Tiles plan_tiles(const State& state, const Call& call
   tiles.slots_each = state.interleaved ? min(share, state.tile_slots) : state.tile_slots;
   uint32_t end = tiles.queue_end = tiles.write_end + ceil_div<uint32_t>(tiles.queued, tiles.slots_each);
 #pragma unroll
-  for (int index = 0; index < kRotations; ++index) {
+  for (int index = kRotations - 1; index >= 0; --index) {
     const uint64_t samples = round_up<uint32_t>(tiles.samples[index], kRunLength);
     end += uint32_t(ceil_div<uint64_t>(samples * state.schedule.rotations[index].bundle_size, kHashThreads));
     tiles.samples_end[index] = end;
@@ -69,9 +69,9 @@ __device__ __noinline__ void hash_suspects(const State& state, const Call& call,
 
 template <bool kScan>
 __device__ __forceinline__ void hash_samples(const State& state, const Call& call, Tiles& tiles) {
-  const bool second = tiles.current >= tiles.samples_end[0];
+  const bool second = tiles.current < tiles.samples_end[1];
   const Rotation& rotation = state.schedule.rotations[second];
-  const uint32_t tile = tiles.current - (second ? tiles.samples_end[0] : tiles.queue_end);
+  const uint32_t tile = tiles.current - (second ? tiles.queue_end : tiles.samples_end[1]);
   const uint32_t run = tile * (kHashThreads / kRunLength) + threadIdx.x / kRunLength;
   const uint32_t nth = run / rotation.bundle_size * kRunLength + threadIdx.x % kRunLength;
   const bool exists = nth < tiles.samples[second];
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kHashThreads, kHashBlocksPerMultiprocessor)
       hash_whole<kScan>(state, call,
                         subject_in_tile(state, call, HashQueued{}, tiles.current - tiles.write_end,
                                         tiles.slots_each, tiles.queued));
-    } else if (tiles.current < tiles.samples_end[kRotations - 1]) {
+    } else if (tiles.current < tiles.samples_end[0]) {
       hash_samples<kScan>(state, call, tiles);
     }
     // After its first, a block takes tiles as they come: they differ in size, and some blocks start late.

@@ -65,7 +65,6 @@ KVC_HD_COLD PageDamage damage_around(const State& state, const Call& call, int32
 
 // For a slot whose bytes this call has reported.
 KVC_HD int64_t last_good_step_of(const State& state, const Call& call, int32_t slot) {
-  if (is_overwritten(state, call, slot)) return 0;
   const bool fresh = ScrubState::unpack(state.scrub[slot]).flags & kNewlyDamaged;
   return fresh ? damage_around(state, call, slot).fresh : intact_step(state, call, slot);
 }

@@ -72,12 +72,13 @@ __device__ __forceinline__ void hash_subjects(const State& state, const Call& ca
     facts = job.facts(state, call, subject);
     evidence_of(threadIdx.x).start(facts, subject.item);
   }
-  const uint64_t kv = hash_tile<kScan>(
-      state.sources, subject.slot,
-      [&](int thread, int64_t slot, int source, RowDigest found) {
-        return job.visit(state, slot, source, found, evidence_of(thread));
-      },
-      {.folds = bool(__syncthreads_or(facts & kMayNeedKv)), .interleaved = state.interleaved});
+  const uint64_t kv = hash_tile<kScan>(state.sources, subject.slot,
+                                       [&](int thread, int64_t slot, int source, RowDigest found) {
+                                         return job.visit(state, slot, source, found, evidence_of(thread));
+                                       },
+                                       {.folds = bool(__syncthreads_or(facts & kMayNeedKv)),
+                                        .interleaved = state.interleaved,
+                                        .order = state.schedule.rotations[0].sources});
   if (subject.slot >= 0) job.finish(state, call, subject, kv, evidence_of(threadIdx.x));
 }
 

@@ -203,6 +203,7 @@ __device__ __forceinline__ Stretch read_stretch(const State& state, const Call& 
 template <bool kHashes>
 __device__ __forceinline__ void read_group(const State& state, const Call& call, int32_t begin, int32_t end,
                                            int32_t nth) {
+  constexpr int kPrefetchedRequests = 8;
   const Batch& batch = call.batch;
   for (int32_t first = begin; first < end; first += kWarp) {
     const int32_t request = min(first + lane_id(), end - 1);
@@ -216,6 +217,14 @@ __device__ __forceinline__ void read_group(const State& state, const Call& call,
     const bool whole = mine.first <= my_base && my_end <= mine.end && !batch.ring_starts.data &&
                        (my_end <= batch.history_width || my_base >= batch.history_width);
     const int32_t my_slot = whole && (lanes & (lanes - 1)) ? locate(state, batch, mine, my_base).slot : -1;
+    // The first request's checks leave the memory idle, so the next few that may repeat it fetch their
+    // tokens.
+    if ((my_slot == __shfl_sync(kAllLanes, my_slot, 0)) & (my_slot >= 0) &
+        (lane_id() <= kPrefetchedRequests)) {
+      for (int32_t position = my_base; position < min(int64_t{my_end}, batch.history_width);
+           position += kRunLength)
+        prefetch(address_in(batch.history, position, mine.row));
+    }
     while (lanes) {
       const int lane = __ffs(lanes) - 1;
       const auto of_lane = [&](int32_t value) { return __shfl_sync(kAllLanes, value, lane); };

@@ -86,8 +86,10 @@ KVC_HD_COLD void check_position(const State& state, const Call& call, int32_t re
   const Pending pending = pending_in(state, call, here.slot);
   const bool own_ring_wraps = pending.request == request && batch.ring_starts.data;
   // The forward reads these bytes and then replaces them, so a step cannot hash them again.
-  if (own_ring_wraps && call.purpose == Purpose::kStep && (state.writers[here.slot] & kHeldDamage))
-    state.report(call, place_of(batch, request, position, here.slot), finding(kBytes, 0, 0));
+  if (own_ring_wraps && call.purpose == Purpose::kStep && (state.writers[here.slot] & kHeldDamage)) {
+    state.blame(call, here.slot);
+    atomic_store(&state.control->progress.read_known_damage, 1);
+  }
   if (pending.token >= 0 && !own_ring_wraps) {
     const Finding incoming = check_pending(state, batch, pending, expected);
     if (incoming.reasons && !result.reasons) {

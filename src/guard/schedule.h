@@ -12,7 +12,7 @@ constexpr int kNoBundle = -1;
 
 // Some of the sources, cut into bundles. A slot has each bundle hashed once a cycle, and at most one a turn.
 struct Rotation {
-  const uint16_t* sources;
+  const uint16_t* sources;  // the second rotation's follow the first's
   uint32_t num_sources, bundle_size, num_bundles;
   // False for sources that interleave their slots: a whole run then takes the same bundle at the same turn,
   // which costs no more memory traffic than one of its slots would.

@@ -91,6 +91,7 @@ struct Progress {
   uint32_t tiles_taken, tiles_done;
   uint32_t has_followers;  // some request's chain starts from a token of this very batch
   uint32_t chain_blocks_done;
+  uint32_t read_known_damage;  // in a slot that it overwrites, and so does not report again
   uint64_t mailed, mail_start, mail_room;
 };
 
@@ -179,14 +180,17 @@ struct State {
     return (reported[slot] & kReportMarks) == report_mark(step);
   }
 
+  // Leaves the marks that a verdict is drawn up from.
+  KVC_HD void blame(const Call& call, int64_t slot) const {
+    const uint16_t old = atomic_load(reported + slot), mark = report_mark(call.step);
+    atomic_store(reported + slot, old && old != mark ? mark | kReportedEarlierToo : mark);
+    if (call.purpose == Purpose::kStep) add_page_of(slot, bad_pages);
+  }
+
   KVC_HD void report(const Call& call, const Place& place, const Finding& finding,
                      const uint64_t* source_bits = nullptr) const {
     if (!finding.reasons) return;
-    if (place.slot >= 0) {
-      const uint16_t old = atomic_load(reported + place.slot), mark = report_mark(call.step);
-      atomic_store(reported + place.slot, old && old != mark ? mark | kReportedEarlierToo : mark);
-    }
-    if (call.purpose == Purpose::kStep) add_page_of(place.slot, bad_pages);
+    if (place.slot >= 0) blame(call, place.slot);
     log.report(call.step, place, finding, source_bits);
   }
 

@@ -186,10 +186,12 @@ KVC_HD_COLD void release_findings(const State& state, const Call& call) {
 
 // One team, once all the call's bytes are hashed.
 KVC_HD void close_call(const State& state, const Call& call) {
+  const Progress& progress = state.control->progress;
+  const bool read_known_damage = atomic_load(&progress.read_known_damage);
   const bool found = atomic_load(&state.control->log.found) != call.found_before;
   if (found) release_findings(state, call);
   if (call.purpose != Purpose::kStep) return;
-  if (found) post_verdict(state, call, {}, state.control->progress.has_followers);
+  if (found || read_known_damage) post_verdict(state, call, {}, progress.has_followers);
   post_finished(call);
 }
 

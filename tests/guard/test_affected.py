@@ -66,7 +66,9 @@ def test_a_ring_is_held_from_its_start(pool, device):
     guard.record(written)
     pool["k"][2, 1, 0] ^= 1
     guard.audit(batch := calls.reading(device, ([1, 2], 3), ([3, 2], 3), ring_starts=[16, 16]))
-    assert calls.summary(violations := guard.drain()) == [(Reason.BYTES, 0, 1, 33, ("k",))]
+    assert calls.summary(violations := guard.drain()) in [
+        [(Reason.BYTES, reader, 1, 33, ("k",))] for reader in (0, 1)
+    ]
     assert guard.affected(violations, batch).requests == {0, 1}
 
 
