@@ -56,7 +56,9 @@ def check_healthy(model, prompts, options, paths):
     stats = run.guard.stats()
     assert stats.slots_checked > stats.slots_recorded > 0
     assert stats.bytes_checked > 0
-    assert stats.slots_skipped == stats.slots_without_history == 0
+    assert stats.slots_without_history == 0
+    # After a whole hit, one request reads the slot that another computes again.
+    assert stats.slots_skipped == 0 or "whole_hit" in paths
     assert stats.exits_audited >= len(expected)
     assert stats.hits_audited >= sum(bool(run.seen[path]) for path in ("hit", "fork", "merge", "offload"))
     return run
