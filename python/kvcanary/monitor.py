@@ -1,7 +1,6 @@
 """Gets a Guard's findings to an operator's tools: JSON lines and Prometheus."""
 
 import dataclasses
-import json
 import os
 import time
 import weakref
@@ -9,6 +8,7 @@ from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from kvcanary._arguments import expect_integer
+from kvcanary._lines import LineWriter
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Stats, Violation, reason_names
 
@@ -32,15 +32,6 @@ _METRIC_HELP = {
 }
 
 
-def _ends_mid_line(path: str) -> bool:
-    """As a write to a full disk leaves it. The next line must not be glued to that one."""
-    if not os.path.isfile(path) or not os.path.getsize(path) or not os.access(path, os.R_OK):
-        return False
-    with open(path, "rb") as file:
-        file.seek(-1, os.SEEK_END)
-        return file.read() != b"\n"
-
-
 class JsonLines:
     """An `on_violation` that appends one JSON object a line to a file or a text stream."""
 
@@ -48,27 +39,14 @@ class JsonLines:
         if not isinstance(target, str | os.PathLike) and not hasattr(target, "write"):
             raise TypeError(f"target: expected a path or a text stream, got {type(target).__name__}")
         expect_integer(rank, "rank", 0)
-        self._target = os.path.abspath(target) if isinstance(target, str | os.PathLike) else target
+        self._lines = LineWriter(target)
         self._rank = int(rank)
-        self._torn = False
-        self._write("")  # a bad path should fail now, not at the first violation
 
     def __call__(self, violation: Violation) -> None:
         head = {"format_version": _FORMAT_VERSION, "time": time.time(), "rank": self._rank}
         fields = dataclasses.asdict(violation) | {"reasons": reason_names(violation.reasons)}
         del fields["last_good_step"], fields["key"]  # version 1 has neither
-        self._write(json.dumps(head | fields) + "\n")
-
-    def _write(self, line: str) -> None:
-        if isinstance(self._target, str):
-            # Opened for each line, so that log rotation needs no signal and ranks can share a file.
-            with open(self._target, "a", encoding="utf-8") as file:
-                file.write("\n" * (bool(line) and _ends_mid_line(self._target)) + line)
-        else:
-            torn, self._torn = self._torn, True
-            self._target.write("\n" * torn + line)
-            self._target.flush()
-            self._torn = False
+        self._lines.write(head | fields)
 
 
 class PrometheusCollector:

@@ -10,8 +10,8 @@ import transformers
 
 from kvcanary import Reason
 from kvcanary.cli._demo_models import Subject
+from kvcanary.engine._hooks import Hooks
 from kvcanary.integrations.transformers import EngineStats, EngineViolation, attach
-from kvcanary.integrations.transformers._hooks import Hooks
 from kvcanary.integrations.transformers._layout import Group, find_layout, read_groups
 
 PAGE_SIZE = 16

@@ -3,7 +3,7 @@
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Literal
 
 from kvcanary.guard._results import CorruptionError, Violation
@@ -23,30 +23,35 @@ Handler = Callable[[list[Violation], bool], None]
 """Takes a poll's violations, and whether no poll need follow, as after `drain`."""
 
 
-class _RateLimitedLog:
-    def __init__(self) -> None:
+class RateLimitedLog:
+    def __init__(
+        self,
+        line: str = "corrupt KV cache: %s",
+        rest: str = "corrupt KV cache: %d more violations were not logged",
+    ) -> None:
+        self._line, self._rest = line, rest
         self._interval_end = 0.0
         self._lines_left = 0
         self._withheld = 0
 
-    def __call__(self, violations: list[Violation], last: bool) -> None:
-        if not violations and not self._withheld:
+    def __call__(self, items: Sequence[object], last: bool) -> None:
+        if not items and not self._withheld:
             return
         if (now := time.monotonic()) >= self._interval_end:
             self._log_withheld()
             self._interval_end = now + INTERVAL_SECONDS
             self._lines_left = LINES_PER_INTERVAL
-        shown = violations[: self._lines_left]
+        shown = items[: self._lines_left]
         self._lines_left -= len(shown)
-        self._withheld += len(violations) - len(shown)
-        for violation in shown:
-            logger.error("corrupt KV cache: %s", violation)
+        self._withheld += len(items) - len(shown)
+        for item in shown:
+            logger.error(self._line, item)
         if last:
             self._log_withheld()
 
     def _log_withheld(self) -> None:
         if self._withheld:
-            logger.error("corrupt KV cache: %d more violations were not logged", self._withheld)
+            logger.error(self._rest, self._withheld)
         self._withheld = 0
 
     __del__ = _log_withheld
@@ -63,7 +68,7 @@ class _CallEach:
     def __init__(self, callback: Callable[[Violation], object]) -> None:
         self._callback = callback
         self._waiting: deque[Violation] = deque()
-        self._overflow = _RateLimitedLog()
+        self._overflow = RateLimitedLog()
 
     def __call__(self, violations: list[Violation], last: bool) -> None:
         self._waiting.extend(violations)
@@ -91,7 +96,7 @@ def make_handler(on_violation: OnViolation) -> Handler:
         return _CallEach(on_violation)
     if on_violation not in ("log", "raise"):
         raise ValueError(f"on_violation: expected 'log', 'raise' or a callable, got {on_violation!r}")
-    return _RateLimitedLog() if on_violation == "log" else _raise
+    return RateLimitedLog() if on_violation == "log" else _raise
 
 
 class CoverageWatch:

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from kvcanary.engine._settings import read_period
+
 
 def _choice(environment: Mapping[str, str], name: str, default: str, other: str) -> str:
     value = environment.get(name) or default
@@ -22,8 +24,6 @@ class Settings:
 
     @classmethod
     def read(cls, environment: Mapping[str, str]) -> "Settings":
-        period = environment.get("KVCANARY_SGLANG_SCRUB_PERIOD") or "128"
-        if not (period.isdecimal() and 0 < int(period) < 2**31):
-            raise ValueError(f"KVCANARY_SGLANG_SCRUB_PERIOD: expected 1 to 2^31 - 1, got {period!r}")
+        period = read_period(environment, "KVCANARY_SGLANG_SCRUB_PERIOD") or 128
         sources = _choice(environment, "KVCANARY_SGLANG_SOURCES", "all", "stock")
-        return cls(stock_sources=sources == "stock", scrub_period=int(period))
+        return cls(stock_sources=sources == "stock", scrub_period=period)

@@ -5,10 +5,10 @@ import weakref
 from typing import Any
 
 from kvcanary._arguments import INT32_MAX, expect_integer
+from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._results import EngineStats, EngineViolation, Findings
 from kvcanary.guard._alerts import OnViolation, logger
-from kvcanary.integrations.transformers._hooks import Hooks
 from kvcanary.integrations.transformers._layout import engine_class, find_layout, refusal
-from kvcanary.integrations.transformers._results import EngineStats, EngineViolation, Findings
 from kvcanary.integrations.transformers._session import Original, Session
 
 _DETACHED: weakref.WeakSet[Original] = weakref.WeakSet()

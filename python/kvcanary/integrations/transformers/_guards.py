@@ -8,20 +8,20 @@ from typing import Any
 
 import torch
 
+from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._twins import Twins
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Violation
 from kvcanary.integrations.transformers._layout import Group, Layout, read_groups
 from kvcanary.integrations.transformers._requests import Requests
-from kvcanary.integrations.transformers._results import EngineViolation
-from kvcanary.integrations.transformers._twins import Twins
 
 _SLOTS_PER_MOVE = 65536
 
 
 class CacheGuards:
     def __init__(self, layout: Layout, cache: Any, model: Any, scrub_period: int | None) -> None:
-        self._twins = Twins(model)
+        self._twins = Twins(lambda: getattr(model.get_input_embeddings(), "weight", None))
         self.groups = read_groups(layout, cache)
         self._scrub_period = scrub_period
         self._counted: Counter[str] = Counter()

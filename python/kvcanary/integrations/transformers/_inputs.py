@@ -5,9 +5,9 @@ from typing import Any
 
 import torch
 
+from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.transformers._layout import Group
-from kvcanary.integrations.transformers._requests import upload
 
 
 def _flash_write_index(inputs: dict[str, Any], index: int, count: int, page_size: int) -> torch.Tensor:

@@ -11,17 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
+from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.transformers._layout import Group
-
-
-def upload(parts: Sequence[ArrayLike], device: torch.device) -> Sequence[torch.Tensor]:
-    """Flat int64 tensors, in one copy that does not wait for the device."""
-    arrays = [np.asarray(part, dtype=np.int64).reshape(-1) for part in parts]
-    packed = torch.from_numpy(np.concatenate(arrays))
-    if device.type == "cuda":
-        packed = packed.pin_memory().to(device, non_blocking=True)
-    return packed.split_with_sizes([len(array) for array in arrays])
 
 
 @dataclass(slots=True, eq=False)

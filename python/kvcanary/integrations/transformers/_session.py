@@ -7,13 +7,14 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._results import Findings
+from kvcanary.engine._upload import upload
 from kvcanary.integrations.transformers._guards import CacheGuards
-from kvcanary.integrations.transformers._hooks import Hooks
 from kvcanary.integrations.transformers._inputs import add_new_tokens, final_tokens
 from kvcanary.integrations.transformers._layout import Layout
 from kvcanary.integrations.transformers._outbox import Outbox
-from kvcanary.integrations.transformers._requests import Request, Requests, upload
-from kvcanary.integrations.transformers._results import Findings
+from kvcanary.integrations.transformers._requests import Request, Requests
 
 Original = Callable[..., Any]
 

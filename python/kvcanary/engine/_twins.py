@@ -1,6 +1,6 @@
 """Tokens that a model cannot tell apart. One of them over the other leaves a slot's bytes as they were."""
 
-from typing import Any
+from collections.abc import Callable, Iterable
 
 import torch
 
@@ -14,21 +14,25 @@ _TOLERANCE = 2.0**-6
 class Twins:
     """A token is looked up only once it is reported, and then only once: that reads all the embeddings."""
 
-    def __init__(self, model: Any) -> None:
-        self._model = model
-        self._known: dict[int, bool] = {}
+    def __init__(self, embeddings: Callable[[], object], placeholders: Iterable[int] = ()) -> None:
+        """`placeholders` are ids that the engine may compute in another's stead."""
+        self._embeddings = embeddings
+        self._known = dict.fromkeys(placeholders, True)
 
     def explain(self, violation: Violation) -> bool:
         if violation.reasons != Reason.STALE_BYTES or (token := violation.found) is None:
             return False
+        # Negative ids stand for images and the like. Equal ones can come under different names.
+        if token < 0:
+            return True
         if token not in self._known:
             self._known[token] = self._has_twin(token)
         return self._known[token]
 
     def _has_twin(self, token: int) -> bool:
-        table: Any = getattr(self._model.get_input_embeddings(), "weight", None)
+        table = self._embeddings()
         # A subclass may be sharded or packed.
-        if type(table) is not torch.nn.Parameter or table.is_meta or not 0 <= token < len(table):
+        if type(table) is not torch.nn.Parameter or table.is_meta or token >= len(table):
             return False
         rows = table.detach()
         row, parts = rows[token].float(), torch.split(rows, max(_ELEMENTS_AT_A_TIME // rows.shape[1], 1))

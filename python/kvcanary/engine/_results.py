@@ -1,4 +1,4 @@
-"""What an EngineGuard gives back, and the part of it that outlives an engine."""
+"""Findings in an engine's terms, and the totals that outlive it."""
 
 import threading
 from collections import Counter
@@ -35,6 +35,13 @@ class EngineStats(Stats):
     """Audits of a request that took over pages: by a cache hit, fork, merge or return from the CPU."""
     exits_audited: int
     """Audits of a request that finished or was preempted."""
+    requests_healed: int = 0
+    """Each healing counts, so one request may count twice."""
+    requests_failed: int = 0
+    pages_unverified: int = 0
+    """Pages that came from outside with no records, and were taken as they came."""
+    faults: int = 0
+    """Of kvcanary's own. Each has switched an engine's guard off."""
 
 
 class Findings:

@@ -1,0 +1,164 @@
+"""What the operator is told: ordinary logging, and the JSON lines of KVCANARY_LOG."""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from kvcanary._lines import LineWriter
+from kvcanary.engine._groups import Block
+from kvcanary.engine._results import EngineStats, EngineViolation
+from kvcanary.guard._alerts import RateLimitedLog, logger
+from kvcanary.guard._results import Damage, Reason, reason_names
+
+_FORMAT_VERSION = 2
+_REMEMBERED = 4096
+
+
+def show_logs() -> None:
+    """Engines set up only their own loggers, and Python's default would hide the start-up line."""
+    if logger.level == logging.NOTSET:
+        logger.setLevel(logging.INFO)
+    if not logger.hasHandlers():
+        handler = logging.StreamHandler()
+        handler.setFormatter(logging.Formatter("%(levelname)s %(asctime)s [kvcanary] %(message)s"))
+        logger.addHandler(handler)
+
+
+def _spans(numbers: Iterable[int]) -> str:
+    """Such as 0-3, 7."""
+    runs: list[list[int]] = []
+    for number in sorted(numbers):
+        if runs and runs[-1][1] == number - 1:
+            runs[-1][1] = number
+        else:
+            runs.append([number, number])
+    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+
+
+class Events:
+    """Token ids are users' text, so no event has any. Request ids are logged with repr."""
+
+    def __init__(self, engine: str, path: str | None) -> None:
+        self._engine = engine
+        try:
+            self._lines = None if path is None else LineWriter(path)
+        except OSError as error:
+            raise OSError(f"KVCANARY_LOG: cannot append to {path!r}: {error.strerror}") from error
+        self._damage_log = RateLimitedLog(rest="corrupt KV cache: %d more pages were not logged")
+        self._request_log = RateLimitedLog("%s", "%d more healed or failed requests were not logged")
+        self._write_log = RateLimitedLog("KVCANARY_LOG: %s", "KVCANARY_LOG: %d more lines were lost")
+        self._told: OrderedDict[object, None] = OrderedDict()
+
+    def started(
+        self, mode: str, layers: Iterable[int], unguarded: Sequence[str], nbytes: int, ranks: int
+    ) -> None:
+        layers = sorted(layers)
+        logger.info(
+            "guarding %s in mode %s: the KV cache of layers %s, with %.1f MiB%s. Not guarded: %s",
+            self._engine,
+            mode,
+            _spans(layers),
+            nbytes / 2**20,
+            f" on each of {ranks} ranks" if ranks > 1 else "",
+            "; ".join(unguarded) or "no part of the cache",
+        )
+        self._write("started", mode=mode, layers=layers, unguarded=unguarded, bytes=nbytes, ranks=ranks)
+
+    def damage(self, violations: Iterable[tuple[int, Block | None, EngineViolation]]) -> None:
+        """One event for each page. Damage that stays in the cache is found at every step, and told once."""
+        pages: dict[tuple[int, Block | None, str | None], list[EngineViolation]] = {}
+        for rank, block, violation in violations:
+            if self._is_news((rank, block, violation.key, violation.found, violation.request_id)):
+                pages.setdefault((rank, block, None if block else violation.request_id), []).append(violation)
+        for (rank, block, _), found in pages.items():
+            first = found[0]
+            reasons = reason_names(
+                Reason(sum({reason for each in found for reason in Reason if reason in each.reasons}))
+            )
+            layers = sorted({layer for each in found for layer in each.layers})
+            dates = [each.last_good_step for each in found if each.last_good_step is not None]
+            where = f"request {first.request_id!r}, position {first.position}, slot {first.slot}"
+            more = f" (and {len(found) - 1} more in block {block.id})" if block and len(found) > 1 else ""
+            self._damage_log(
+                [f"{'+'.join(reasons)} in layers {_spans(layers)}: rank {rank}, {where}{more}"], False
+            )
+            self._write(
+                "damage",
+                rank=rank,
+                step=first.step,
+                request_id=first.request_id,
+                position=first.position,
+                page=block and block.id,
+                slots=sorted({each.slot for each in found if each.slot is not None}),
+                reasons=reasons,
+                layers=layers,
+                sources=sorted({source for each in found for source in each.sources}),
+                last_good_step=min(dates, default=None),
+            )
+
+    def healed(self, request_id: str, damage: Damage) -> None:
+        self._request_log(
+            [f"healing request {request_id!r}: recomputing it from position {damage.position}"], False
+        )
+        self._write("healed", request_id=request_id, **damage._asdict())
+
+    def failed(self, request_id: str, damage: Damage, cause: str) -> None:
+        self._request_log(
+            [f"failing request {request_id!r}, damaged from position {damage.position}: {cause}"], False
+        )
+        self._write("failed", request_id=request_id, **damage._asdict(), cause=cause)
+
+    def worn_out(self, block: Block, *, retired: bool) -> None:
+        action = "It is out of use until a restart" if retired else "The engine cannot do without it"
+        logger.error(
+            "block %d keeps going bad, which is likely a fault of the hardware. %s", block.id, action
+        )
+        self._write("worn_out", page=block.id, retired=retired)
+
+    def kept_outside(self, keeper: str) -> None:
+        self._request_log(
+            [f"{keeper} cannot drop its cache: damaged prefixes are banned here, but not for other engines"],
+            False,
+        )
+        self._write("kept_outside", keeper=keeper)
+
+    def switched_off(self, cause: str) -> None:
+        logger.error("the guard has switched itself off, and this server is now UNGUARDED: %s", cause)
+        self._write("switched_off", cause=cause)
+
+    def stopped(self, stats: EngineStats) -> None:
+        for log in (self._damage_log, self._request_log, self._write_log):
+            log([], True)
+        logger.info(
+            "checked %d slots in %d steps: %d violations, %d requests healed, %d failed",
+            stats.slots_checked,
+            stats.steps,
+            stats.violations_found,
+            stats.requests_healed,
+            stats.requests_failed,
+        )
+
+    def _is_news(self, key: object) -> bool:
+        if key in self._told:
+            self._told.move_to_end(key)
+            return False
+        self._told[key] = None
+        if len(self._told) > _REMEMBERED:
+            self._told.popitem(last=False)
+        return True
+
+    def _write(self, event: str, **fields: Any) -> None:
+        if self._lines is None:
+            return
+        head = {
+            "format_version": _FORMAT_VERSION,
+            "time": time.time(),
+            "event": event,
+            "engine": self._engine,
+        }
+        try:
+            self._lines.write(head | fields)
+        except OSError as error:  # a full disk is no reason to stop healing
+            self._write_log([f"a line was lost: {error}"], False)

@@ -1,0 +1,44 @@
+"""How an adapter describes an engine's cache."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from torch import Tensor
+
+
+class Block(NamedTuple):
+    """What the engine's scheduler allocates, caches and evicts."""
+
+    pool: int
+    id: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class LayerGroup:
+    """Layers that share a block table, and so a Guard."""
+
+    layers: Mapping[int, Mapping[str, Tensor]]
+    """Views [pages, page_size, ...] of what each layer stores, by name."""
+    reserved_pages: Sequence[int]
+    window: int | None = None
+    pool: int = 0
+    """Groups with the same pool take their blocks from one allocator."""
+    pages_per_block: int = 1
+    """More than 1 where the kernels split a block into pages of their own."""
+
+    @property
+    def sources(self) -> dict[str, Tensor]:
+        return {name: view for views in self.layers.values() for name, view in views.items()}
+
+    @property
+    def first_view(self) -> Tensor:
+        return next(iter(next(iter(self.layers.values())).values()))
+
+    def block_of(self, page: int) -> Block:
+        return Block(self.pool, page // self.pages_per_block)
+
+    def pages_of(self, block_ids: Sequence[int]) -> Sequence[int]:
+        if (count := self.pages_per_block) == 1:
+            return block_ids
+        return [block * count + page for block in block_ids for page in range(count)]

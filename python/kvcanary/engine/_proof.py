@@ -1,0 +1,47 @@
+"""The start-up proof that our views of a layer's cache are what the engine writes."""
+
+from collections.abc import Callable, Iterable
+
+import torch
+from torch import Tensor
+
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_UNTOUCHED = 0x55
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def writes_land_in(
+    views: Iterable[Tensor], memory: Iterable[Tensor], write: Callable[[int], None], first_page: int
+) -> bool:
+    """Whether storing a token changes its row of each view, and no other byte. It waits for the device.
+
+    Args:
+        views: [pages, page_size, ...], up to and including `first_page + 1` at least.
+        memory: all that the layer keeps of those two pages, in any shape and in the views' element size.
+            It is left as it was.
+        write: has the engine store one token, of ordinary values, in a slot.
+    """
+    rows = [_bits(view)[first_page : first_page + 2] for view in views]
+    parts = [_bits(part) for part in memory]
+    size = rows[0].shape[1]
+    saved = [part.clone() for part in parts]
+    passed = []
+    try:
+        # The odd offset shows layouts that pack neighbouring tokens together.
+        for page, offset in {(0, 0), (0, 1 % size), (1, size - 1)}:
+            for part in parts:
+                part.fill_(_UNTOUCHED)
+            write((first_page + page) * size + offset)
+            for view in rows:
+                changed = (view != _UNTOUCHED).reshape(2, size, -1).any(dim=2)
+                passed += [changed[page, offset], changed.sum() == 1]
+            for view in rows:
+                view[page, offset] = _UNTOUCHED
+            passed += [(part == _UNTOUCHED).all() for part in parts]
+    finally:
+        for part, before in zip(parts, saved, strict=True):
+            part.copy_(before)
+    return bool(torch.stack(passed).all())

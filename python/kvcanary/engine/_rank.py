@@ -1,0 +1,249 @@
+"""The worker's half: one rank's Guards, and their findings in the engine's terms."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import asdict, fields
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from kvcanary.engine._groups import LayerGroup
+from kvcanary.engine._report import Report
+from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._settings import ScrubPeriod
+from kvcanary.engine._twins import Twins
+from kvcanary.engine._upload import upload
+from kvcanary.guard._batch import Batch
+from kvcanary.guard._guard import Guard
+from kvcanary.guard._results import Verdict, Violation
+from kvcanary.guard._step import Step
+
+_STEPS_BETWEEN_COUNTS = 64
+_STEPS_TO_KEEP_NAMES = 64
+
+
+def _default_period(group: LayerGroup) -> int:
+    """Only what is found before a token leaves can be healed. For a page, that takes a row of each 16 tokens a step."""
+    return min(128, 16 * len(group.layers))
+
+
+class Prefix(NamedTuple):
+    """The positions of a request that are in the cache, as the scheduler sees them."""
+
+    request_id: str
+    tables: Sequence[Sequence[int]]
+    """Its blocks, for each guarded group."""
+    length: int
+    identity: int = 0
+
+
+class Load(NamedTuple):
+    """A prefix whose positions from `start` on came from outside, with no records."""
+
+    prefix: Prefix
+    start: int
+    tokens: Sequence[int]
+
+
+class Check:
+    """One step of each Guard."""
+
+    __slots__ = ("_rank", "_steps", "step")
+
+    def __init__(self, rank: "RankGuard", step: int, steps: list[Step]) -> None:
+        self._rank, self.step, self._steps = rank, step, steps
+
+    def end(self, error: BaseException | None = None) -> "Check":
+        """After the forward, with what it raised."""
+        for step in self._steps:
+            step.__exit__(None if error is None else type(error), error, None)
+        return self
+
+    def done(self) -> "Check":
+        for step in self._steps:
+            step.done()
+        return self
+
+    def report(self, *, counts: bool = False) -> Report | None:
+        """Waits for this check alone, on any thread. Most steps have nothing to report."""
+        verdicts = [step.verdict() for step in self._steps]
+        if counts or self.step % _STEPS_BETWEEN_COUNTS == 0 or not all(verdict.ok for verdict in verdicts):
+            return self._rank.report(self.step, verdicts)
+        return None
+
+
+class RankGuard:
+    """Checks are numbered from 1, whether they are steps of the engine, audits or adoptions.
+
+    `twins` is None where the embeddings cannot be read. Skipped stores are then not looked for.
+    """
+
+    def __init__(
+        self, groups: Sequence[LayerGroup], *, rank: int, scrub_period: ScrubPeriod, twins: Twins | None
+    ) -> None:
+        self.groups, self.rank, self._twins = groups, rank, twins
+        self.device = groups[0].first_view.device
+        self.guards = [
+            Guard(
+                group.sources,
+                reserved_pages=group.reserved_pages,
+                scrub_period=_default_period(group) if scrub_period == "auto" else scrub_period,
+                window=group.window,
+                check_stale_bytes=twins is not None,
+                on_violation=lambda _: None,  # `report` takes them
+            )
+            for group in groups
+        ]
+        self.steps = 0
+        self._names: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
+        self._reporting = threading.Lock()
+        self._counted: Counter[str] = Counter()
+        self._harmless: set[tuple[int, int, int | None, int | None]] = set()
+        """The group, step, request and position of each stale slot that a twin token explains."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(guard.nbytes for guard in self.guards)
+
+    def begin(
+        self, request_ids: Sequence[str], batches: Sequence[Batch], audit: torch.Tensor | None
+    ) -> Check:
+        """Before a forward. Each group's batch has the requests in this order, and no `request_ids`."""
+        self.steps += 1
+        self._names[self.steps % _STEPS_TO_KEEP_NAMES] = self.steps, request_ids
+        steps = [
+            guard.step(batch, audit=audit).__enter__()
+            for guard, batch in zip(self.guards, batches, strict=True)
+        ]
+        return Check(self, self.steps, steps)
+
+    def audit(self, prefixes: Sequence[Prefix]) -> Check:
+        """Checks every byte, after all the steps that have begun. The blocks may be reused at once."""
+        count = len(prefixes)
+        lengths, identities, starts, unknown, *tables = upload(
+            [
+                [prefix.length for prefix in prefixes],
+                [prefix.identity for prefix in prefixes],
+                np.zeros(count + 1),
+                [-1],
+                *(self._table(index, prefixes) for index in range(len(self.groups))),
+            ],
+            self.device,
+        )
+        batches = [
+            Batch(
+                block_table=table.view(count, -1),
+                prefix_lens=lengths,
+                identities=identities,
+                # Each step has compared the tokens already.
+                history=unknown.expand(count, max(prefix.length for prefix in prefixes)),
+                query_starts=starts,
+                tokens=starts[:0],
+                positions=starts[:0],
+                slots=starts[:0],
+            )
+            for table in tables
+        ]
+        everything = torch.ones(count, dtype=torch.bool, device=self.device)
+        return self.begin([prefix.request_id for prefix in prefixes], batches, everything).end().done()
+
+    def adopt(self, load: Load) -> Check:
+        """Records loaded positions as they are now, as if a forward had just written them."""
+        prefix, batches = load.prefix, []
+        for index, group in enumerate(self.groups):
+            # A window's older pages are gone, so its chain is computed from the first token.
+            first = 0 if group.window else load.start
+            table, size = self._table(index, [prefix])[0], group.first_view.shape[1]
+            positions = np.arange(first, prefix.length)
+            slots = np.where(positions < load.start, -1, table[positions // size] * size + positions % size)
+            parts = [table, [first], [prefix.identity], [0, len(positions)], load.tokens, positions, slots]
+            table_, lengths, identities, starts, tokens, positions_, slots_ = upload(parts, self.device)
+            batches.append(
+                Batch(
+                    block_table=table_[None],
+                    prefix_lens=lengths,
+                    identities=identities,
+                    history=tokens[None],
+                    query_starts=starts,
+                    tokens=tokens[first : prefix.length],
+                    positions=positions_,
+                    slots=slots_,
+                )
+            )
+        return self.begin([prefix.request_id], batches, None).end().done()
+
+    def copy_blocks(self, pool: int, source: Sequence[int], target: Sequence[int]) -> None:
+        for group, guard in zip(self.groups, self.guards, strict=True):
+            if group.pool == pool:
+                guard.copy_pages(*upload([group.pages_of(source), group.pages_of(target)], self.device))
+
+    def report(self, step: int, verdicts: Sequence[Verdict]) -> Report:
+        report = Report(step)
+        with self._reporting:
+            for index, verdict in enumerate(verdicts):
+                self._take_violations(index, report)
+                self._add_verdict(index, step, verdict, report)
+            self._harmless = {key for key in self._harmless if key[1] > step}
+            report.counts = self._new_counts()
+        return report
+
+    def close(self) -> None:
+        """Lets go of the cache's memory."""
+        self.groups, self.guards = (), []
+
+    def _table(self, index: int, prefixes: Sequence[Prefix]) -> np.ndarray:
+        rows = [self.groups[index].pages_of(prefix.tables[index]) for prefix in prefixes]
+        table = np.full((len(rows), max(1, *map(len, rows))), -1)
+        for number, row in enumerate(rows):
+            table[number, : len(row)] = row
+        return table
+
+    def _name(self, step: int, request: int | None) -> str | None:
+        known, request_ids = self._names[step % _STEPS_TO_KEEP_NAMES]
+        return request_ids[request] if known == step and request is not None else None
+
+    def _take_violations(self, index: int, report: Report) -> None:
+        """They may be of a later step, which has run while this one's tokens were on their way."""
+        group = self.groups[index]
+        for violation in self.guards[index].poll():
+            if self._twins and self._twins.explain(violation):
+                self._harmless.add((index, violation.step, violation.request, violation.position))
+                self._counted["violations_found"] += violation.count  # so that it is no gain
+                continue
+            name = self._name(violation.step, violation.request)
+            layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
+            described = EngineViolation(
+                **{field.name: getattr(violation, field.name) for field in fields(Violation)},
+                request_id=name,
+                layers=tuple(layers or group.layers),
+                affected=() if name is None else (name,),
+            )
+            block = None if violation.page is None else group.block_of(violation.page)
+            report.violations.append((self.rank, block, described))
+
+    def _add_verdict(self, index: int, step: int, verdict: Verdict, report: Report) -> None:
+        # A request's position is its first bad one, so if that is harmless, only its other new tokens can be bad.
+        named = {found.request_id for _, _, found in report.violations}
+        damaged = {
+            name: damage
+            for request, damage in verdict.requests.items()
+            if (name := self._name(step, request)) is not None
+            and (name in named or (index, step, request, damage.position) not in self._harmless)
+        }
+        if verdict.requests and not damaged:
+            return
+        for name, damage in damaged.items():
+            report.add_damage(name, damage)
+        report.blocks.update(map(self.groups[index].block_of, verdict.pages))
+
+    def _new_counts(self) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for guard in self.guards:
+            totals.update(asdict(guard.stats(wait=False)))
+        del totals["steps"]  # the scheduler counts forwards
+        gained = totals.copy()
+        gained.subtract(self._counted)
+        self._counted = totals
+        return gained

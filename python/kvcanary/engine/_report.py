@@ -1,0 +1,43 @@
+"""What a rank tells the scheduler about one check."""
+
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+
+from kvcanary.engine._groups import Block
+from kvcanary.engine._results import EngineViolation
+from kvcanary.guard._results import Damage
+
+
+@dataclass
+class Report:
+    """Plain data, since it may cross processes. The verdict is `requests` and `blocks`; the rest explains it."""
+
+    step: int = 0
+    requests: dict[str, Damage] = field(default_factory=dict)
+    blocks: set[Block] = field(default_factory=set)
+    violations: list[tuple[int, Block | None, EngineViolation]] = field(default_factory=list)
+    """Each after its rank and block."""
+    counts: Counter[str] = field(default_factory=Counter)
+    """What the fields of EngineStats have gained."""
+    fault: str | None = None
+    """Why the rank has switched its guard off."""
+
+    def add_damage(self, request_id: str, damage: Damage) -> None:
+        known = self.requests.get(request_id, damage)
+        self.requests[request_id] = Damage(*map(min, known, damage))
+
+
+def merge(reports: Iterable[Report | None]) -> Report | None:
+    """One verdict from those of all ranks."""
+    merged = None
+    for report in filter(None, reports):
+        merged = merged or Report()
+        merged.step = max(merged.step, report.step)
+        for request_id, damage in report.requests.items():
+            merged.add_damage(request_id, damage)
+        merged.blocks |= report.blocks
+        merged.violations += report.violations
+        merged.counts.update(report.counts)
+        merged.fault = merged.fault or report.fault
+    return merged

@@ -1,0 +1,166 @@
+"""The scheduler's half: one decision from each report, for an adapter to carry out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+
+from kvcanary.engine._events import Events
+from kvcanary.engine._groups import Block
+from kvcanary.engine._report import Report
+from kvcanary.engine._results import Findings
+from kvcanary.guard._results import CorruptionError, Damage, Reason
+
+MOST_HITS = 3
+
+BlocksOf = Callable[[str], Iterable[tuple[int, Block]]]
+"""A request's blocks in every group, guarded or not, each after the position at which it ends."""
+
+
+@dataclass
+class Decision:
+    heal: list[str] = field(default_factory=list)
+    """Drop their tokens that have not left, those of steps in flight too, and recompute them."""
+    fail: dict[str, str] = field(default_factory=dict)
+    """Drop those tokens, and end each request with an error. The value says why."""
+    evict: set[Block] = field(default_factory=set)
+    positions: dict[str, int] = field(default_factory=dict)
+    """Whatever else is cached for one of these requests, in any tier, is bad from this position on."""
+    retire: set[Block] = field(default_factory=set)
+    """Never allocate these again."""
+
+
+@dataclass(slots=True)
+class _Progress:
+    admitted: int = 0
+    inherited: int = 0
+    """How many positions it then found in the cache."""
+    audited_through: int = 0
+    """Its tokens up to this step are right, whatever is found later."""
+    hits: int = 0
+    recomputable: bool = True
+
+
+class Supervisor:
+    """Steps are numbered as a RankGuard numbers its checks."""
+
+    def __init__(self, mode: str, findings: Findings, events: Events) -> None:
+        self.mode, self.findings, self.events = mode, findings, events
+        self._requests: dict[str, _Progress] = {}
+        self._last_sent: dict[str, int] = {}
+        self._dropped_through: dict[str, int] = {}
+        """Steps that were in flight when a request was healed or failed find the same damage again."""
+        self._strikes: Counter[Block] = Counter()
+        self._last_strike: dict[Block, int] = {}
+
+    def admit(self, request_id: str, step: int, inherited: int) -> None:
+        """A request starts or resumes in this step."""
+        progress = self._requests.setdefault(request_id, _Progress())
+        progress.admitted, progress.inherited = step, inherited
+
+    def sent(self, request_ids: Iterable[str], step: int) -> None:
+        """These requests' tokens of this step have left, and cannot be taken back."""
+        self._last_sent.update(dict.fromkeys(request_ids, step))
+
+    def audited(self, request_id: str, step: int) -> None:
+        """All that the request had read up to this step was intact, or it has been dealt with."""
+        if (progress := self._requests.get(request_id)) and self._dropped_through.get(request_id, 0) < step:
+            progress.audited_through = step
+
+    def forbid_recompute(self, request_id: str) -> None:
+        if progress := self._requests.get(request_id):
+            progress.recomputable = False
+
+    def forget(self, request_id: str) -> None:
+        """No client waits for it any more. Reports that name it still lead to evictions."""
+        self._requests.pop(request_id, None)
+        self._last_sent.pop(request_id, None)
+
+    def judge(self, report: Report, newest_step: int, blocks_of: BlocksOf) -> Decision | None:
+        """Call it in the order of steps, before any token of the report's step leaves.
+
+        Args:
+            newest_step: the last that has been handed to the workers.
+        """
+        self.findings.count(report.counts)
+        violations = [violation for _, _, violation in report.violations]
+        self.events.damage(report.violations)
+        self.findings.report(violations, last=False)
+        if self.mode == "raise" and (violations or report.requests or report.blocks):
+            raise CorruptionError(violations) if violations else RuntimeError("corrupt KV cache")
+        if self.mode in ("log", "raise"):
+            return None
+        self._dropped_through = {
+            name: step for name, step in self._dropped_through.items() if step >= report.step
+        }
+        damaged = {
+            name: damage for name, damage in report.requests.items() if name not in self._dropped_through
+        }
+        decision = Decision(retire=self._strike(report))
+        if damaged or not report.requests:
+            decision.evict |= report.blocks
+        self._add_heirs(damaged, blocks_of, decision)
+        for request_id, damage in damaged.items():
+            self._dropped_through[request_id] = newest_step
+            if progress := self._requests.get(request_id):
+                self._decide(request_id, progress, damage, decision)
+        return decision if decision.evict or decision.positions or decision.retire else None
+
+    def _add_heirs(self, damaged: dict[str, Damage], blocks_of: BlocksOf, decision: Decision) -> None:
+        """A verdict knows only its own batch. Other requests may have taken blocks that those in it computed."""
+        newly = damaged.copy()
+        while newly:
+            computed: dict[Block, int] = {}
+            for request_id, (position, last_good_step) in newly.items():
+                decision.positions[request_id] = position
+                inherited = self._requests.get(request_id, _Progress()).inherited
+                for end, block in blocks_of(request_id):
+                    if end > position:
+                        decision.evict.add(block)
+                    if end > max(position, inherited):
+                        computed[block] = last_good_step
+            newly = {}
+            for request_id, progress in self._requests.items():
+                if request_id in damaged:
+                    continue
+                # What it took before the damage came was computed before it too.
+                ends = [
+                    end
+                    for end, block in blocks_of(request_id)
+                    if computed.get(block, progress.admitted) < progress.admitted
+                ]
+                if ends and min(ends) <= progress.inherited:
+                    newly[request_id] = Damage(min(ends) - 1, progress.admitted - 1)
+            damaged |= newly
+
+    def _decide(self, request_id: str, progress: _Progress, damage: Damage, decision: Decision) -> None:
+        progress.hits += 1
+        if self.mode == "fail":
+            obstacle = "the mode is fail"
+        elif self._last_sent.get(request_id, 0) > max(damage.last_good_step, progress.audited_through):
+            obstacle = "tokens that may have been computed from the damage have left already"
+        elif progress.hits >= MOST_HITS:
+            obstacle = f"it has been hit {MOST_HITS} times"
+        elif not progress.recomputable:
+            obstacle = "the engine cannot take its last tokens back"
+        else:
+            decision.heal.append(request_id)
+            self.findings.count({"requests_healed": 1})
+            self.events.healed(request_id, damage)
+            return
+        decision.fail[request_id] = f"corrupt KV cache from position {damage.position}, and {obstacle}"
+        self.findings.count({"requests_failed": 1})
+        self.events.failed(request_id, damage, obstacle)
+
+    def _strike(self, report: Report) -> set[Block]:
+        """The blocks whose bytes have now gone bad too often."""
+        worn = set()
+        for _, block, violation in report.violations:
+            if block is None or Reason.BYTES not in violation.reasons:
+                continue
+            # Unless it has been seen intact since its last strike, this is the same damage again.
+            if (violation.last_good_step or 0) >= self._last_strike.get(block, 0):
+                self._last_strike[block] = max(violation.step, report.step)
+                self._strikes[block] += 1
+                if self._strikes[block] == MOST_HITS:
+                    worn.add(block)
+        return worn

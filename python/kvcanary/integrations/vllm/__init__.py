@@ -1,0 +1,14 @@
+"""The vLLM plugin. vLLM finds it by its entry point; `KVCANARY` switches it on. See docs/vllm.md."""
+
+from kvcanary.engine._settings import read_settings
+
+__all__ = ["register"]
+
+
+def register() -> None:
+    """vLLM calls this once in each of its processes."""
+    if read_settings() is None:
+        return
+    from kvcanary.integrations.vllm._start import install
+
+    install()

@@ -1,0 +1,92 @@
+"""Start-up. Only EngineCore's class is patched: it hooks its own scheduler, and each worker by a remote call."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from kvcanary.engine._events import Events, show_logs
+from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._settings import Settings, read_settings
+from kvcanary.integrations.vllm._support import check_config, check_hooks, check_scheduler, refusal
+
+
+def install() -> None:
+    show_logs()
+    check_hooks()
+    from vllm.v1.engine.core import EngineCore
+
+    # A spawned engine loads its plugins inside EngineCore.__init__, so that itself cannot be wrapped.
+    if not hasattr(EngineCore, "_kvcanary_settings"):
+        EngineCore._kvcanary_settings = None
+        EngineCore._initialize_kv_caches = _leaving_room(EngineCore._initialize_kv_caches)
+        EngineCore._set_kv_connector_handshake_metadata = _starting(
+            EngineCore._set_kv_connector_handshake_metadata
+        )
+
+
+@contextlib.contextmanager
+def _refusing_moved_names() -> Iterator[None]:
+    try:
+        yield
+    except (AttributeError, ImportError) as error:
+        raise refusal(f"something that it reads has moved ({error})") from error
+
+
+def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def initialize_kv_caches(core: Any, config: Any) -> Any:
+        core._kvcanary_settings = settings = read_settings()
+        if settings is None:
+            return original(core, config)
+        with _refusing_moved_names():
+            check_config(config)
+            from kvcanary.integrations.vllm._worker import reserve_memory
+
+        def warm_up(original: Callable[[], Any]) -> Any:
+            # Such a cache takes all the memory that is free after the warm-up.
+            if config.cache_config.enable_extensible_kv_cache:
+                core.collective_rpc(reserve_memory, args=(settings,))
+            return original()
+
+        hooks = Hooks()
+        hooks.wrap(core.model_executor, "compile_or_warm_up_model", warm_up)
+        try:
+            return original(core, config)
+        finally:
+            hooks.remove()
+
+    return initialize_kv_caches
+
+
+def _starting(original: Callable[[Any], None]) -> Callable[[Any], None]:
+    @functools.wraps(original)
+    def set_handshake_metadata(core: Any) -> None:
+        """Its first call comes once the cache is final and the scheduler exists, and before any request."""
+        settings, core._kvcanary_settings = core._kvcanary_settings, None
+        if settings is not None:
+            with _refusing_moved_names():
+                _start(core, settings)
+        original(core)
+
+    return set_handshake_metadata
+
+
+def _start(core: Any, settings: Settings) -> None:
+    from kvcanary.integrations.vllm._scheduler import SchedulerGuard
+    from kvcanary.integrations.vllm._wire import gather_from_all_ranks
+    from kvcanary.integrations.vllm._worker import start_worker
+
+    check_scheduler(core.scheduler)
+    events = Events("vLLM", settings.log_path)
+    ranks = core.collective_rpc(start_worker, args=(settings,))
+    if len(ranks) > 1:
+        gather_from_all_ranks(core.model_executor)
+    coverage = ranks[0]
+    core.scheduler.kvcanary = SchedulerGuard(
+        core.scheduler, core.model_executor, settings.mode, events, coverage.groups
+    )
+    unguarded = list(coverage.unguarded)
+    if core.scheduler.connector is not None:
+        unguarded.append("pages on their way through the connector, which are taken as they come")
+    events.started(settings.mode, coverage.layers, unguarded, coverage.nbytes, len(ranks))

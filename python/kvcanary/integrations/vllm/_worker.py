@@ -1,0 +1,176 @@
+"""The hooks in one rank's model runner. The functions are remote calls, which get vLLM's worker."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from kvcanary.engine._events import show_logs
+from kvcanary.engine._fuse import Fuse
+from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._rank import Check, Prefix, RankGuard
+from kvcanary.engine._report import Report
+from kvcanary.engine._settings import Settings
+from kvcanary.engine._twins import Twins
+from kvcanary.integrations.vllm._batches import Batches
+from kvcanary.integrations.vllm._caches import Caches, read_caches
+from kvcanary.integrations.vllm._support import check_runner
+from kvcanary.integrations.vllm._wire import Coverage, Orders, Pending, with_reports
+
+Original = Callable[..., Any]
+
+
+def _twins(runner: Any) -> Twins | None:
+    """Only where this rank has all the embeddings, and they are all that a prompt can bring."""
+    tables = [module for module in runner.model.modules() if type(module) is VocabParallelEmbedding]
+    if not tables or tables[0].tp_size > 1 or runner.model_config.enable_prompt_embeds:
+        return None
+    weight = getattr(tables[0], "weight", None)
+    # A draft that is missing is computed as token 0.
+    return Twins(lambda: weight, placeholders=[0]) if type(weight) is torch.nn.Parameter else None
+
+
+def _rank_guard(worker: Any, caches: Caches, settings: Settings, twins: Twins | None) -> RankGuard:
+    groups = list(caches.groups.values())
+    return RankGuard(groups, rank=worker.rank, scrub_period=settings.scrub_period, twins=twins)
+
+
+@torch.inference_mode()
+def reserve_memory(worker: Any, settings: Settings) -> None:
+    """Guards that read nothing, so that vLLM leaves room for the real ones as it sizes its cache."""
+    check_runner(runner := worker.model_runner)
+    runner.kvcanary = _rank_guard(worker, read_caches(runner, prove=False), settings, None)
+
+
+@torch.inference_mode()
+def start_worker(worker: Any, settings: Settings) -> Coverage:
+    show_logs()
+    check_runner(runner := worker.model_runner)
+    runner.kvcanary = None
+    caches, twins = read_caches(runner, prove=True), _twins(runner)
+    rank = _rank_guard(worker, caches, settings, twins)
+    runner.kvcanary = WorkerGuard(runner, rank, Batches(runner, caches.groups), Fuse(settings.mode))
+    unguarded = caches.unguarded + ([] if twins else ["a store that is skipped in every layer"])
+    layers = sorted({layer for group in rank.groups for layer in group.layers})
+    return Coverage(list(caches.groups), layers, unguarded, rank.nbytes)
+
+
+@torch.inference_mode()
+def audit(worker: Any, prefixes: Sequence[Prefix]) -> Pending:
+    guard: WorkerGuard = worker.model_runner.kvcanary
+    return guard.audit(prefixes)
+
+
+class WorkerGuard:
+    def __init__(self, runner: Any, rank: RankGuard, batches: Batches, fuse: Fuse) -> None:
+        self.rank, self._batches, self._fuse = rank, batches, fuse
+        self._scheduled: Any = None
+        """The SchedulerOutput that is being executed, if it has orders."""
+        self._inputs: Any = None
+        self._open: Check | None = None
+        self._unjoined: Check | None = None
+        self._unreported: list[Check] = []
+        self._hooks = Hooks()
+        wrap = self._hooks.wrap
+        wrap(runner, "execute_model", self._execute)
+        wrap(runner, "prepare_attn", self._prepare)
+        wrap(runner, "pool" if runner.is_pooling_model else "sample_tokens", self._sample)
+        wrap(runner, "shutdown", self._shutdown)
+        if runner.speculator is not None:
+            wrap(runner, "postprocess_sampled", self._before_drafting)
+
+    def audit(self, prefixes: Sequence[Prefix]) -> Pending:
+        check = self._fuse.run(self.rank.audit, prefixes)
+        return Pending(lambda: (check and self._fuse.run(check.report, counts=True)) or self._fault())
+
+    def _fault(self) -> Report | None:
+        return (
+            None if self._fuse.fault is None else Report(fault=f"rank {self.rank.rank}: {self._fuse.fault}")
+        )
+
+    def _execute(self, original: Original, scheduled: Any, *args: Any, **kwargs: Any) -> Any:
+        self._fuse.run(self._before_step, scheduled)
+        try:
+            result = original(scheduled, *args, **kwargs)
+            self._fuse.run(self._after_step)
+        finally:
+            # A step that is dropped while open leaves its new slots without records.
+            self._scheduled = self._inputs = self._open = None
+        return result
+
+    def _prepare(self, original: Original, inputs: Any) -> Any:
+        result = original(inputs)
+        self._inputs = inputs
+        if self._scheduled is not None and not self._scheduled.kvcanary.loads:
+            self._fuse.run(self._begin)
+        return result
+
+    def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """A drafter reuses the buffers that the step reads."""
+        self._fuse.run(self._join)
+        return original(*args, **kwargs)
+
+    def _sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        pending = original(*args, **kwargs)
+        checks, self._unreported = self._unreported, []
+        if pending is None or not (checks or self._fuse.fault):
+            return pending
+        return Pending(lambda: self._add_reports(pending.get_output(), checks), pending)
+
+    def _shutdown(self, original: Original) -> None:
+        """The Guards would keep the cache's memory alive."""
+        self._unjoined, self._unreported = None, []
+        self.rank.close()
+        self._hooks.remove()
+        original()
+
+    def _join(self) -> None:
+        if self._unjoined is not None:
+            self._unjoined.done()
+            self._unjoined = None
+
+    def _before_step(self, scheduled: Any) -> None:
+        self._join()
+        orders: Orders | None = getattr(scheduled, "kvcanary", None)
+        if orders is not None:
+            self._scheduled = scheduled
+            if scheduled.kv_cache_block_copies and not orders.loads:
+                self._follow_copies()
+
+    def _follow_copies(self) -> None:
+        self.rank.copy_blocks(0, *zip(*self._scheduled.kv_cache_block_copies, strict=True))
+
+    def _begin(self) -> None:
+        scheduled, inputs, hits = self._scheduled, self._inputs, None
+        if scheduled.scheduled_new_reqs:
+            hits = self._batches.admit(
+                scheduled.scheduled_new_reqs, scheduled.kvcanary.arrivals, inputs.req_ids
+            )
+        self._open = self.rank.begin(inputs.req_ids, self._batches.describe(inputs), hits)
+
+    def _after_step(self) -> None:
+        if self._scheduled is None:
+            return
+        orders: Orders = self._scheduled.kvcanary
+        if orders.loads:
+            # A connector may fill its pages during the forward, so all else waits until they have records.
+            self._unreported += map(self.rank.adopt, orders.loads)
+            if self._scheduled.kv_cache_block_copies:
+                self._follow_copies()
+            if self._inputs is not None:
+                self._begin()
+        if self._open is not None:
+            self._unjoined = self._open.end()
+            self._unreported.append(self._open)
+        if self.rank.steps != orders.step:
+            raise RuntimeError(
+                f"the scheduler has asked for {orders.step} checks, and {self.rank.steps} have run"
+            )
+
+    def _add_reports(self, output: Any, checks: list[Check]) -> Any:
+        """On the thread that waits for the sampled tokens."""
+        reports = [report for check in checks if (report := self._fuse.run(check.report))]
+        if fault := self._fault():
+            reports.append(fault)
+        return with_reports(output, reports) if reports else output
