@@ -6,7 +6,7 @@ generate(prompts, new_tokens, stop_token=None, each_turn=None)
                         greedy Answers by name; `each_turn()` is called between the engine's steps
 computed(name)          how many of a running request's positions have been handed to the model, else 0
 page(name, position)    where the latest request of that name has, or had, the position
-overwrite(page, rank=0) noise in every layer
+overwrite(page, rank=0) noise in every layer. Returns a function that undoes it
 spoil_row(page)         huge values in one layer of the page's last slot
 abort(name)
 break_guard()           a context in which a hook of ours raises
@@ -132,33 +132,43 @@ class Promises:
             assert run(engine) == Answer(right["a"].tokens[:2])
             assert engine.stats().requests_healed == 1
 
-    @pytest.mark.parametrize("leaves", ["fails", "is aborted"])
-    def test_3_nothing_computed_from_damage_stays_cached(self, start, right, leaves):
-        def run(engine):
-            """The prompt's first pages are made good again, so only those after them can do harm."""
+    def test_3_pages_that_were_computed_from_a_bad_hit_are_evicted_with_it(self, start, right):
+        def run(engine, evict):
             engine.generate({"first": [*SHARED, 7]}, 2)
-            page = engine.page("first", 0)
-            if leaves == "fails":
-                engine.overwrite(page)
-                engine.generate({"hit": LONGER}, 2)
-            else:
-                fault = once(engine, "a", len(PAIR["a"]), lambda: engine.spoil_row(engine.page("a", 0)))
-                abort = once(engine, "a", 3 * PAGE + 3, lambda: engine.abort("a"))
-                lost = engine.generate({"a": PAIR["a"]}, 64, each_turn=lambda: (fault(), abort()))["a"]
-                return engine.generate({"again": (PAIR["a"] + lost.tokens)[: 3 * PAGE + 1]}, 1)["again"]
+            evict(engine.page("first", 0), lambda: engine.generate({"hit": LONGER}, 2))
+            # The first pages are good again, so only those after them can do harm.
             engine.generate({"first": [*SHARED, 7]}, 2)
             return engine.generate({"hit": LONGER}, NEW)["hit"]
 
+        def mend_that_page_alone(page, serve):
+            undo = engine.overwrite(page)
+            serve()
+            undo()
+
         with start("off") as engine:
-            unguarded = run(engine)
-        assert unguarded.cached >= 3 * PAGE
-        with start("fail", scrub=False) as engine:
-            guarded = run(engine)
-            assert not guarded.failed
-            assert guarded.cached == (len(SHARED) if leaves == "fails" else 0)
-            if leaves == "fails":
-                assert unguarded.tokens != guarded.tokens == right["hit"].tokens
-                assert engine.stats().requests_failed == 1
+            assert run(engine, mend_that_page_alone).tokens != right["hit"].tokens
+        with start("fail") as engine:
+            answer = run(engine, lambda page, serve: (engine.overwrite(page), serve()))
+            assert (answer, answer.cached) == (right["hit"], len(SHARED))
+            assert engine.stats().requests_failed == 1
+
+    def test_3_so_are_those_that_an_aborted_request_leaves(self, start):
+        def pages_left(engine):
+            fault = once(engine, "a", len(PAIR["a"]), lambda: engine.spoil_row(engine.page("a", 0)))
+            abort = once(engine, "a", 3 * PAGE + 3, lambda: engine.abort("a"))
+            lost = engine.generate({"a": PAIR["a"]}, 64, each_turn=lambda: (fault(), abort()))["a"]
+            engine.generate({"b": PAIR["b"]}, 1)
+            return (
+                engine.generate({"again": (PAIR["a"] + lost.tokens)[: 3 * PAGE + 1]}, 1)["again"].cached
+                // PAGE
+            )
+
+        with start("off") as engine:
+            assert pages_left(engine) == 3
+        with start("heal", scrub=False) as engine:
+            assert pages_left(engine) == 0
+            assert len(engine.events("damage")) == 1
+            assert (engine.stats().requests_healed, engine.stats().requests_failed) == (0, 0)
 
     def test_4_a_request_that_is_hit_three_times_fails(self, start, right):
         with start("heal") as engine:

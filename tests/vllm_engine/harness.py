@@ -28,11 +28,19 @@ def _pages(worker, cache, block):
 
 
 @torch.inference_mode()
-def _overwrite(worker, block, group, rank):
+def _overwrite(worker, block, group, rank, seed):
+    worker.overwritten = []
     for cache in _attention_caches(worker, group) if worker.rank == rank else ():
         pages = _pages(worker, cache, block)
-        noise = torch.randn(pages.shape, generator=torch.Generator().manual_seed(block)) * 8
+        worker.overwritten.append((pages, pages.clone()))
+        noise = torch.randn(pages.shape, generator=torch.Generator().manual_seed(seed)) * 8
         pages.copy_(noise.to(torch.float8_e4m3fn).view(torch.uint8) if cache.dtype == torch.uint8 else noise)
+
+
+@torch.inference_mode()
+def _undo(worker):
+    for pages, before in worker.overwritten:
+        pages.copy_(before)
 
 
 @torch.inference_mode()
@@ -72,7 +80,7 @@ class Engine:
             self.llm = LLM(model, **OPTIONS | defaults | options)
         self.core = self.llm.llm_engine.engine_core.engine_core
         self.scheduler = self.core.scheduler
-        self._serial = itertools.count()
+        self._serial, self._seeds = itertools.count(), itertools.count()
         self._ids, self._tables = {}, {}
 
     def __enter__(self):
@@ -125,7 +133,8 @@ class Engine:
         return self._tables[name][group][position // size]
 
     def overwrite(self, page, *, group=0, rank=0):
-        self.core.collective_rpc(_overwrite, args=(page, group, rank))
+        self.core.collective_rpc(_overwrite, args=(page, group, rank, next(self._seeds)))
+        return lambda: self.core.collective_rpc(_undo)
 
     def spoil_row(self, page, *, group=0):
         self.core.collective_rpc(_spoil_row, args=(page, group))
