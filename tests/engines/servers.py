@@ -83,7 +83,7 @@ def sglang_server(*flags, env=None, plugins=()):
         }
         model = f"--model-path={engines_folder() / 'model'}"
         command = [sys.executable, "-m", "sglang.launch_server", model, *SGLANG_FLAGS, *flags]
-        with _serve(command, environment, "/model_info") as server:
+        with serve(command, environment, "/model_info") as server:
             # SGLang only logs a plugin that fails, and a test would then pass without it.
             log = server.log()
             if "Failed to apply hooks" in log or "Failed to execute" in log or "Failed to load plugin" in log:
@@ -95,7 +95,7 @@ def llama_cpp_server(*flags, env=None):
     """llama.cpp's server with the same model."""
     folder = engines_folder()
     command = [folder / "llama.cpp/bin/llama-server", "--model", folder / "model.gguf", "--ctx-size", "4096"]
-    return _serve([*command, "--threads", "1", *flags], env or {}, "/health")
+    return serve([*command, "--threads", "1", *flags], env or {}, "/health")
 
 
 def _declare_plugins(folder, plugins):
@@ -107,7 +107,8 @@ def _declare_plugins(folder, plugins):
 
 
 @contextlib.contextmanager
-def _serve(command, environment, ready_path):
+def serve(command, environment, ready_path):
+    """Any server that takes --host and --port."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]

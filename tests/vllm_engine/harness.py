@@ -63,7 +63,6 @@ class Engine:
         self._log = Path(self._folder.name, "events.jsonl")
         defaults = {
             "dtype": "float32",
-            "skip_tokenizer_init": True,
             "max_model_len": 256,
             "max_num_seqs": 8,
             "max_num_batched_tokens": 256,

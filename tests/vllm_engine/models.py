@@ -1,9 +1,14 @@
 """Tiny models with random weights, large enough that each token depends on the cache."""
 
+import json
+
+import tokenizers
 import torch
 import transformers
+from safetensors.torch import load_file, save_file
 
 VOCABULARY = 512
+IMAGE_TOKEN = VOCABULARY - 1
 
 _COMMON = {
     "vocab_size": VOCABULARY,
@@ -19,28 +24,132 @@ _COMMON = {
     "pad_token_id": 0,
     "tie_word_embeddings": False,
 }
+_ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _KINDS = {
     "llama": ("llama", {}),
-    "windows": (
-        "qwen3",
+    "drafter": ("llama", {"num_hidden_layers": 1}),
+    "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
+    "latent": (
+        "deepseek_v2",
         {
+            "num_hidden_layers": 2,
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "first_k_dense_replace": 2,
+            "q_lora_rank": None,
+            "kv_lora_rank": 512,
+            "qk_rope_head_dim": 64,
+        },
+    ),
+    "shared": (
+        "gemma4_text",
+        _ALTERNATING
+        | {
             "head_dim": 32,
-            "use_sliding_window": True,
-            "sliding_window": 40,
-            "layer_types": ["sliding_attention", "full_attention"] * 2,
+            "global_head_dim": 32,
+            "num_kv_shared_layers": 2,
+            "vocab_size_per_layer_input": VOCABULARY,
+            "hidden_size_per_layer_input": 32,
+        },
+    ),
+    "hybrid": (
+        "lfm2",
+        {
+            "layer_types": ["conv", "full_attention"] * 2,
+            "block_auto_adjust_ff_dim": False,
+            "conv_dim": 128,
+            "block_dim": 128,
+            "block_ff_dim": 128,
+        },
+    ),
+    "recurrent": (
+        "lfm2",
+        {
+            "layer_types": ["conv"] * 4,
+            "block_auto_adjust_ff_dim": False,
+            "conv_dim": 128,
+            "block_dim": 128,
+            "block_ff_dim": 128,
         },
     ),
 }
 
 
+def word(token):
+    return f"<{token}>"
+
+
+def _tokenizer():
+    """Token 7 is the text <7>."""
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({word(t): t for t in range(VOCABULARY)}, word(0))
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Split(">", "merged_with_previous")
+    tokenizer.decoder = tokenizers.decoders.Fuse()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=tokenizer, eos_token=word(2), pad_token=word(0)
+    )
+
+
+def _save_text_model(folder, model_type, options):
+    config = transformers.AutoConfig.for_model(model_type, **_COMMON | options)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
+def _save_vision_model(folder):
+    """An image takes 36 placeholders."""
+    vision = transformers.CLIPVisionConfig(
+        hidden_size=64,
+        intermediate_size=64,
+        num_hidden_layers=2,
+        num_attention_heads=2,
+        image_size=24,
+        patch_size=4,
+    )
+    config = transformers.LlavaConfig(
+        vision_config=vision, text_config=transformers.LlamaConfig(**_COMMON), image_token_index=IMAGE_TOKEN
+    )
+    transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
+    # vLLM expects the names of the published checkpoints.
+    weights = load_file(folder / "model.safetensors")
+    renamed = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()
+    }
+    save_file(renamed, folder / "model.safetensors")
+    transformers.LlavaProcessor(
+        transformers.CLIPImageProcessor(size={"shortest_edge": 24}, crop_size=24),
+        _tokenizer(),
+        patch_size=4,
+        vision_feature_select_strategy="default",
+        num_additional_image_tokens=1,
+        image_token=word(IMAGE_TOKEN),
+    ).save_pretrained(folder)
+
+
+def _save_adapter(folder):
+    folder.mkdir()
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    weights = {
+        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{half}.weight": torch.randn(shape) / 4
+        for layer in range(_COMMON["num_hidden_layers"])
+        for half, shape in [("A", (8, 128)), ("B", (64, 8))]
+    }
+    save_file(weights, folder / "adapter_model.safetensors")
+
+
 class Models:
+    """Folders by kind, each written when it is first asked for."""
+
     def __init__(self, folder):
         self._folder = folder
 
     def __getitem__(self, kind):
         if not (folder := self._folder / kind).exists():
-            model_type, options = _KINDS[kind]
             torch.manual_seed(0)
-            config = transformers.AutoConfig.for_model(model_type, **_COMMON | options)
-            transformers.AutoModelForCausalLM.from_config(config).save_pretrained(folder)
+            if kind in _KINDS:
+                _save_text_model(folder, *_KINDS[kind])
+            else:
+                {"vision": _save_vision_model, "adapter": _save_adapter}[kind](folder)
         return str(folder)

@@ -1,0 +1,78 @@
+"""However a request ends or gives its blocks up, what it has read is audited first."""
+
+import pytest
+
+from promises import NEW, PAGE, PAIR, Answer, damaged_midway, once, prompt
+from vllm_engine.harness import Engine
+from vllm_engine.models import word
+
+overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
+
+
+@overlaps
+def test_a_stop_string_which_only_the_front_end_acts_on(models, overlap):
+    def stop_after(tokens, count):
+        """It begins inside one token and ends inside the next."""
+        return {"stop": [(word(tokens[count - 2]) + word(tokens[count - 1]))[1:-1]], "detokenize": True}
+
+    with Engine(models["llama"], "off", async_scheduling=overlap) as engine:
+        right = engine.generate(PAIR, NEW)["a"].tokens
+        stopped = engine.generate(PAIR, NEW, **stop_after(right, 5))
+        wrong = damaged_midway(engine, engine.spoil_row, 2)["a"].tokens
+        assert engine.llm.reset_prefix_cache()
+        unnoticed = damaged_midway(engine, engine.spoil_row, 2, **stop_after(wrong, 5))["a"]
+    assert stopped["a"] == Answer(right[:5])
+    assert unnoticed == Answer(wrong[:5]) != stopped["a"]
+    with Engine(models["llama"], "heal", scrub=False, async_scheduling=overlap) as engine:
+        assert engine.generate(PAIR, NEW, **stop_after(right, 5)) == stopped
+        assert damaged_midway(engine, engine.spoil_row, 2, **stop_after(wrong, 5))["a"].failed
+
+
+@overlaps
+def test_damage_that_a_request_leaves_behind_when_it_is_preempted(models, overlap):
+    """Its pages are recomputed, so no later check could show that its tokens came from the damage."""
+    prompts = {"old": prompt(4 * PAGE - 4, 1), "young": prompt(3 * PAGE + 2, 2)}
+
+    def serve(engine):
+        fault = once(
+            engine, "young", len(prompts["young"]), lambda: engine.spoil_row(engine.page("young", 0))
+        )
+        return engine.generate(prompts, NEW, each_turn=fault)
+
+    options = {"num_gpu_blocks_override": 9, "enable_prefix_caching": False, "async_scheduling": overlap}
+    with Engine(models["llama"], "off", **options) as engine:
+        right = engine.generate(prompts, NEW)
+        assert right["young"].turns[-1] > right["old"].turns[-1] + 1
+        assert serve(engine)["young"] != right["young"]
+    with Engine(models["llama"], "heal", scrub=False, **options) as engine:
+        answers = serve(engine)
+        assert answers["young"].failed
+        assert answers["old"] == right["old"]
+
+
+def test_a_last_token_is_taken_back_from_a_grammar_too(models):
+    pytest.importorskip("xgrammar.matcher", exc_type=ImportError)
+    from vllm.sampling_params import StructuredOutputsParams
+
+    def serve(engine, damage):
+        fault = once(engine, "a", len(PAIR["a"]), lambda: damage and engine.spoil_row(engine.page("a", 0)))
+        grammar = StructuredOutputsParams(regex="<1[0-9]+><2[0-9]+>")
+        return engine.generate({"a": PAIR["a"]}, 2, each_turn=fault, structured_outputs=grammar)
+
+    with Engine(models["llama"], "off") as engine:
+        right = serve(engine, False)
+        assert serve(engine, True) != right
+    with Engine(models["llama"], "heal", scrub=False) as engine:
+        assert serve(engine, True) == right
+        assert engine.stats().requests_healed == 1
+
+
+def test_the_prefix_cache_can_be_reset_with_a_block_out_of_use(models):
+    from kvcanary.engine._groups import Block
+
+    with Engine(models["llama"], "heal", num_gpu_blocks_override=10) as engine:
+        blocks, pool = engine.scheduler.kvcanary._blocks, engine.scheduler.kv_cache_manager.block_pool
+        # The longest request needs 8 blocks, and one is the null block.
+        assert [blocks.retire(Block(0, number)) for number in (3, 4)] == [True, False]
+        assert engine.llm.reset_prefix_cache()
+        assert pool.get_num_free_blocks() == 8
