@@ -58,14 +58,15 @@ def _serve(manager: Any, seed: int) -> float:
 
 def _compare(model: Any, mode: str) -> Row:
     managers = [_new_manager(model, MODES[mode]) for _ in range(2)]
-    with attach(managers[1], on_violation="raise") as guard, contextlib.ExitStack() as running:
+    with attach(managers[1], on_violation="heal") as guard, contextlib.ExitStack() as running:
         for manager in managers:
             manager.start()
             running.callback(manager.stop)
             _serve(manager, seed=0)  # captures the graphs
         times = [[_serve(manager, seed) for manager in managers] for seed in range(1, 1 + REPEATS)]
-    if guard.stats().exits_audited != (1 + REPEATS) * REQUESTS:
-        raise RuntimeError(f"the Guard did not see every request: {guard.stats()}")
+    stats = guard.stats()
+    if stats.exits_audited != (1 + REPEATS) * REQUESTS or stats.violations_found or stats.faults:
+        raise RuntimeError(f"the Guard did not find every request healthy: {stats}")
     plain, guarded = zip(*times, strict=True)
     rates = [
         f"{1e6 / statistics.median(t):,.0f} ({1e6 / max(t):,.0f} to {1e6 / min(t):,.0f})"

@@ -12,6 +12,7 @@ abort(name)
 break_guard()           a context in which a hook of ours raises
 stats(), events(kind)   the EngineStats, and the lines of KVCANARY_LOG
 can_retire              whether the engine lets a page be taken out of use
+merges                  optional: how often a request went on with a page swapped for an equal one from the cache
 """
 
 import logging
@@ -185,7 +186,9 @@ class Promises:
 
     def test_4_a_page_that_goes_bad_three_times_is_reported_as_hardware(self, start, caplog):
         with start("heal") as engine:
-            engine.generate({"first": PAIR["a"]}, 2)
+            # Some engines never take back the first pages that they cached, so the cache is filled beforehand.
+            for seed in range(6):
+                engine.generate({"first": prompt(4 * PAGE, 50 + seed)}, 2)
             bad, uses = engine.page("first", 0), []
 
             def serve(name, seed):
@@ -252,7 +255,8 @@ class Promises:
         assert "Not guarded" in line
         assert stats.slots_checked > stats.slots_recorded > 0
         assert stats.bytes_checked > 0
-        assert (stats.violations_found, stats.slots_without_history, stats.hits_audited) == (0, 0, 3)
+        assert (stats.violations_found, stats.slots_without_history) == (0, 0)
+        assert stats.hits_audited == 3 + getattr(engine, "merges", 0)
         assert stats.exits_audited >= 6
 
     def test_7_a_fault_of_our_own_switches_the_guard_off(self, start, right, caplog):

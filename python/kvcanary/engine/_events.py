@@ -1,6 +1,8 @@
 """What the operator is told: ordinary logging, and the JSON lines of KVCANARY_LOG."""
 
+import contextlib
 import logging
+import os
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
@@ -26,6 +28,13 @@ def show_logs() -> None:
         logger.addHandler(handler)
 
 
+def _tell_launcher() -> None:
+    """`kvcanary run` warns of an unguarded server for as long as the file that it names here stays empty."""
+    if path := os.environ.get("KVCANARY_RUN_MARKER"):
+        with contextlib.suppress(OSError), open(path, "r+") as marker:
+            marker.write("guarded")
+
+
 def _spans(numbers: Iterable[int]) -> str:
     """Such as 0-3, 7."""
     runs: list[list[int]] = []
@@ -40,22 +49,28 @@ def _spans(numbers: Iterable[int]) -> str:
 class Events:
     """Token ids are users' text, so no event has any. Request ids are logged with repr."""
 
-    def __init__(self, engine: str, path: str | None) -> None:
-        self._engine = engine
+    def __init__(
+        self, engine: str, path: str | None, *, speaks: bool = True, logs_damage: bool = True
+    ) -> None:
+        """Where every rank has a scheduler, only one `speaks`. `logs_damage` is off where a handler does that."""
+        self._engine, self._speaks, self._logs_damage = engine, speaks, speaks and logs_damage
         try:
-            self._lines = None if path is None else LineWriter(path)
+            self._lines = LineWriter(path) if speaks and path is not None else None
         except OSError as error:
             raise OSError(f"KVCANARY_LOG: cannot append to {path!r}: {error.strerror}") from error
         self._damage_log = RateLimitedLog(rest="corrupt KV cache: %d more pages were not logged")
         self._request_log = RateLimitedLog("%s", "%d more healed or failed requests were not logged")
         self._write_log = RateLimitedLog("KVCANARY_LOG: %s", "KVCANARY_LOG: %d more lines were lost")
-        self._told: OrderedDict[object, None] = OrderedDict()
+        self._told: OrderedDict[object, int] = OrderedDict()
+        """The step in which each violation was first found."""
 
     def started(
         self, mode: str, layers: Iterable[int], unguarded: Sequence[str], nbytes: int, ranks: int
     ) -> None:
         layers = sorted(layers)
-        logger.info(
+        _tell_launcher()
+        self._log(
+            logging.INFO,
             "guarding %s in mode %s: the KV cache of layers %s, with %.1f MiB%s. Not guarded: %s",
             self._engine,
             mode,
@@ -70,7 +85,7 @@ class Events:
         """One event for each page. Damage that stays in the cache is found at every step, and told once."""
         pages: dict[tuple[int, Block | None, str | None], list[EngineViolation]] = {}
         for rank, block, violation in violations:
-            if self._is_news((rank, block, violation.key, violation.found, violation.request_id)):
+            if self._is_news(rank, block, violation):
                 pages.setdefault((rank, block, None if block else violation.request_id), []).append(violation)
         for (rank, block, _), found in pages.items():
             first = found[0]
@@ -81,9 +96,9 @@ class Events:
             dates = [each.last_good_step for each in found if each.last_good_step is not None]
             where = f"request {first.request_id!r}, position {first.position}, slot {first.slot}"
             more = f" (and {len(found) - 1} more in block {block.id})" if block and len(found) > 1 else ""
-            self._damage_log(
-                [f"{'+'.join(reasons)} in layers {_spans(layers)}: rank {rank}, {where}{more}"], False
-            )
+            if self._logs_damage:
+                line = f"{'+'.join(reasons)} in layers {_spans(layers)}: rank {rank}, {where}{more}"
+                self._damage_log([line], False)
             self._write(
                 "damage",
                 rank=rank,
@@ -99,39 +114,40 @@ class Events:
             )
 
     def healed(self, request_id: str, damage: Damage) -> None:
-        self._request_log(
-            [f"healing request {request_id!r}: recomputing it from position {damage.position}"], False
-        )
+        self._log_request(f"healing request {request_id!r}: recomputing it from position {damage.position}")
         self._write("healed", request_id=request_id, **damage._asdict())
 
     def failed(self, request_id: str, damage: Damage, cause: str) -> None:
-        self._request_log(
-            [f"failing request {request_id!r}, damaged from position {damage.position}: {cause}"], False
-        )
+        self._log_request(f"failing request {request_id!r}, damaged from position {damage.position}: {cause}")
         self._write("failed", request_id=request_id, **damage._asdict(), cause=cause)
 
     def worn_out(self, block: Block, *, retired: bool) -> None:
-        action = "It is out of use until a restart" if retired else "The engine cannot do without it"
-        logger.error(
-            "block %d keeps going bad, which is likely a fault of the hardware. %s", block.id, action
+        action = "It is out of use until a restart" if retired else "It cannot be taken out of use"
+        self._log(
+            logging.ERROR,
+            "block %d keeps going bad, which is likely a fault of the hardware. %s",
+            block.id,
+            action,
         )
         self._write("worn_out", page=block.id, retired=retired)
 
     def kept_outside(self, keeper: str) -> None:
-        self._request_log(
-            [f"{keeper} cannot drop its cache: damaged prefixes are banned here, but not for other engines"],
-            False,
+        self._log_request(
+            f"{keeper} cannot drop its cache: damaged prefixes are banned here, but not for other engines"
         )
         self._write("kept_outside", keeper=keeper)
 
     def switched_off(self, cause: str) -> None:
-        logger.error("the guard has switched itself off, and this server is now UNGUARDED: %s", cause)
+        self._log(
+            logging.ERROR, "the guard has switched itself off, and this server is now UNGUARDED: %s", cause
+        )
         self._write("switched_off", cause=cause)
 
     def stopped(self, stats: EngineStats) -> None:
         for log in (self._damage_log, self._request_log, self._write_log):
             log([], True)
-        logger.info(
+        self._log(
+            logging.INFO,
             "checked %d slots in %d steps: %d violations, %d requests healed, %d failed",
             stats.slots_checked,
             stats.steps,
@@ -140,14 +156,24 @@ class Events:
             stats.requests_failed,
         )
 
-    def _is_news(self, key: object) -> bool:
-        if key in self._told:
-            self._told.move_to_end(key)
-            return False
-        self._told[key] = None
+    def _log(self, level: int, line: str, *values: object) -> None:
+        if self._speaks:
+            logger.log(level, line, *values)
+
+    def _log_request(self, line: str) -> None:
+        if self._speaks:
+            self._request_log([line], False)
+
+    def _is_news(self, rank: int, block: Block | None, violation: EngineViolation) -> bool:
+        key = (rank, block, violation.key, violation.found, violation.request_id)
+        told = self._told.pop(key, None)
+        # A stuck bit spoils a recomputed slot in the same way. It was seen intact in between.
+        if is_news := told is None or (violation.last_good_step or 0) > told:
+            told = violation.step
+        self._told[key] = told or 0
         if len(self._told) > _REMEMBERED:
             self._told.popitem(last=False)
-        return True
+        return is_news
 
     def _write(self, event: str, **fields: Any) -> None:
         if self._lines is None:

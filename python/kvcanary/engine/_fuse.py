@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
+from kvcanary.engine._results import HandlerError
 from kvcanary.guard._alerts import logger
 
 P = ParamSpec("P")
@@ -22,7 +23,7 @@ class Fuse:
         try:
             return action(*args, **kwargs)
         except Exception as error:
-            if self._stops_server:
+            if self._stops_server or isinstance(error, HandlerError):
                 raise
             logger.exception("a fault in kvcanary itself")
             self.fault = repr(error)

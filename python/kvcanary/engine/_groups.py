@@ -22,6 +22,8 @@ class LayerGroup:
     """Views [pages, page_size, ...] of what each layer stores, by name."""
     reserved_pages: Sequence[int]
     window: int | None = None
+    ring_size: int | None = None
+    """If the window is kept in a ring, position p is in cell `p % ring_size`."""
     pool: int = 0
     """Groups with the same pool take their blocks from one allocator."""
     pages_per_block: int = 1
@@ -34,6 +36,12 @@ class LayerGroup:
     @property
     def first_view(self) -> Tensor:
         return next(iter(next(iter(self.layers.values())).values()))
+
+    def ring_starts(self, lengths: Sequence[int]) -> list[int]:
+        """For `Batch.ring_starts`. It is empty if there is no ring."""
+        if self.window is None or self.ring_size is None:
+            return []
+        return [max(length - self.window, 0) % self.ring_size for length in lengths]
 
     def block_of(self, page: int) -> Block:
         return Block(self.pool, page // self.pages_per_block)

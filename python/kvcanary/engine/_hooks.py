@@ -20,8 +20,10 @@ class Hooks:
 
     def remove(self) -> None:
         while self._installed:
-            owner, name, previous = self._installed.pop()
+            reference, name, previous = self._installed.pop()
+            if (owner := reference()) is None:
+                continue
             if previous is None:
-                delattr(owner(), name)
+                delattr(owner, name)
             else:
-                setattr(owner(), name, previous)
+                setattr(owner, name, previous)

@@ -27,7 +27,8 @@ def writes_land_in(
     rows = [_bits(view)[first_page : first_page + 2] for view in views]
     parts = [_bits(part) for part in memory]
     size = rows[0].shape[1]
-    saved = [part.clone() for part in parts]
+    # A wrong view may lie outside the memory.
+    saved = [(part, part.clone()) for part in parts + rows]
     passed = []
     try:
         # The odd offset shows layouts that pack neighbouring tokens together.
@@ -42,6 +43,6 @@ def writes_land_in(
                 view[page, offset] = _UNTOUCHED
             passed += [(part == _UNTOUCHED).all() for part in parts]
     finally:
-        for part, before in zip(parts, saved, strict=True):
+        for part, before in saved:
             part.copy_(before)
     return bool(torch.stack(passed).all())

@@ -3,11 +3,12 @@
 import threading
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import asdict, fields
+from dataclasses import fields, replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
+from numpy.typing import ArrayLike
 
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._report import Report
@@ -17,11 +18,13 @@ from kvcanary.engine._twins import Twins
 from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._guard import Guard
-from kvcanary.guard._results import Verdict, Violation
+from kvcanary.guard._results import Damage, Stats, Verdict, Violation
 from kvcanary.guard._step import Step
 
 _STEPS_BETWEEN_COUNTS = 64
 _STEPS_TO_KEEP_NAMES = 64
+_SLOTS_PER_MOVE = 65536
+_COUNTERS = [field.name for field in fields(Stats) if field.name != "steps"]  # the scheduler counts forwards
 
 
 def _default_period(group: LayerGroup) -> int:
@@ -37,6 +40,8 @@ class Prefix(NamedTuple):
     """Its blocks, for each guarded group."""
     length: int
     identity: int = 0
+    looks_back: bool = False
+    """In a ring, audit the window that its last token has read, not the one that the next will."""
 
 
 class Load(NamedTuple):
@@ -83,25 +88,20 @@ class RankGuard:
     def __init__(
         self, groups: Sequence[LayerGroup], *, rank: int, scrub_period: ScrubPeriod, twins: Twins | None
     ) -> None:
-        self.groups, self.rank, self._twins = groups, rank, twins
+        self.groups, self.rank, self._twins, self._scrub_period = groups, rank, twins, scrub_period
         self.device = groups[0].first_view.device
-        self.guards = [
-            Guard(
-                group.sources,
-                reserved_pages=group.reserved_pages,
-                scrub_period=_default_period(group) if scrub_period == "auto" else scrub_period,
-                window=group.window,
-                check_stale_bytes=twins is not None,
-                on_violation=lambda _: None,  # `report` takes them
-            )
-            for group in groups
-        ]
+        self._address = groups[0].first_view.data_ptr()
+        self.guards = [self._make_guard(group) for group in groups]
         self.steps = 0
+        self._earlier_steps = 0
+        """Those that ran before the present Guards were made."""
         self._names: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
         self._reporting = threading.Lock()
         self._counted: Counter[str] = Counter()
         self._harmless: set[tuple[int, int, int | None, int | None]] = set()
         """The group, step, request and position of each stale slot that a twin token explains."""
+        self._harmed: set[tuple[int, int, int | None]] = set()
+        """The group, step and request of each other violation."""
 
     @property
     def nbytes(self) -> int:
@@ -122,35 +122,34 @@ class RankGuard:
     def audit(self, prefixes: Sequence[Prefix]) -> Check:
         """Checks every byte, after all the steps that have begun. The blocks may be reused at once."""
         count = len(prefixes)
-        lengths, identities, starts, unknown, *tables = upload(
-            [
-                [prefix.length for prefix in prefixes],
-                [prefix.identity for prefix in prefixes],
-                np.zeros(count + 1),
-                [-1],
-                *(self._table(index, prefixes) for index in range(len(self.groups))),
-            ],
-            self.device,
-        )
+        parts: list[ArrayLike] = [[prefix.identity for prefix in prefixes], np.zeros(count + 1), [-1]]
+        for index, group in enumerate(self.groups):
+            ends = [
+                prefix.length - (prefix.looks_back and group.ring_size is not None) for prefix in prefixes
+            ]
+            parts += [self._table(index, prefixes), ends, group.ring_starts(ends)]
+        identities, starts, unknown, *by_group = upload(parts, self.device)
+        # Each step has compared the tokens already.
+        history, nothing = unknown.expand(count, max(prefix.length for prefix in prefixes)), starts[:0]
         batches = [
             Batch(
                 block_table=table.view(count, -1),
                 prefix_lens=lengths,
                 identities=identities,
-                # Each step has compared the tokens already.
-                history=unknown.expand(count, max(prefix.length for prefix in prefixes)),
+                history=history,
+                ring_starts=ring_starts if len(ring_starts) else None,
                 query_starts=starts,
-                tokens=starts[:0],
-                positions=starts[:0],
-                slots=starts[:0],
+                tokens=nothing,
+                positions=nothing,
+                slots=nothing,
             )
-            for table in tables
+            for table, lengths, ring_starts in zip(by_group[::3], by_group[1::3], by_group[2::3], strict=True)
         ]
         everything = torch.ones(count, dtype=torch.bool, device=self.device)
         return self.begin([prefix.request_id for prefix in prefixes], batches, everything).end().done()
 
     def adopt(self, load: Load) -> Check:
-        """Records loaded positions as they are now, as if a forward had just written them."""
+        """Records loaded positions as they are now, as if a forward had just written them. Not for rings."""
         prefix, batches = load.prefix, []
         for index, group in enumerate(self.groups):
             # A window's older pages are gone, so its chain is computed from the first token.
@@ -179,19 +178,58 @@ class RankGuard:
             if group.pool == pool:
                 guard.copy_pages(*upload([group.pages_of(source), group.pages_of(target)], self.device))
 
+    def follow_memory(self) -> None:
+        """If the cache has come back at another address, new Guards take the records over. `settle` first."""
+        if self._address == (address := self.groups[0].first_view.data_ptr()):
+            return
+        for index, (group, old) in enumerate(zip(self.groups, self.guards, strict=True)):
+            new, (count, size) = self._make_guard(group), group.first_view.shape[:2]
+            for pages in torch.split(
+                torch.arange(count, device=self.device), max(_SLOTS_PER_MOVE // size, 1)
+            ):
+                new.restore_pages(pages, old.export_pages(pages))
+            self.guards[index] = new
+        self._address, self._earlier_steps = address, self.steps
+        self._counted.clear()
+
+    def settle(self) -> Report:
+        """Waits for the device, for the exact counts. Every check's own report comes first."""
+        report = Report(self.steps)
+        with self._reporting:
+            for index, guard in enumerate(self.guards):
+                self._add_violations(index, guard.drain(), report)
+            report.counts = self._new_counts()
+        return report
+
     def report(self, step: int, verdicts: Sequence[Verdict]) -> Report:
         report = Report(step)
         with self._reporting:
             for index, verdict in enumerate(verdicts):
-                self._take_violations(index, report)
+                self._add_violations(index, self.guards[index].poll(), report)
                 self._add_verdict(index, step, verdict, report)
             self._harmless = {key for key in self._harmless if key[1] > step}
+            self._harmed = {key for key in self._harmed if key[1] > step}
             report.counts = self._new_counts()
         return report
 
     def close(self) -> None:
         """Lets go of the cache's memory."""
         self.groups, self.guards = (), []
+
+    def _make_guard(self, group: LayerGroup) -> Guard:
+        return Guard(
+            group.sources,
+            reserved_pages=group.reserved_pages,
+            scrub_period=_default_period(group) if self._scrub_period == "auto" else self._scrub_period,
+            window=group.window,
+            ring_size=group.ring_size,
+            check_stale_bytes=self._twins is not None,
+            on_violation=lambda _: None,  # `report` takes them
+        )
+
+    def _renumbered(self, step: int) -> int:
+        """A present Guard's step as a check. 0 means that nothing is known."""
+        return step and step + self._earlier_steps
 
     def _table(self, index: int, prefixes: Sequence[Prefix]) -> np.ndarray:
         rows = [self.groups[index].pages_of(prefix.tables[index]) for prefix in prefixes]
@@ -204,14 +242,17 @@ class RankGuard:
         known, request_ids = self._names[step % _STEPS_TO_KEEP_NAMES]
         return request_ids[request] if known == step and request is not None else None
 
-    def _take_violations(self, index: int, report: Report) -> None:
+    def _add_violations(self, index: int, violations: Sequence[Violation], report: Report) -> None:
         """They may be of a later step, which has run while this one's tokens were on their way."""
         group = self.groups[index]
-        for violation in self.guards[index].poll():
+        for found in violations:
+            date = found.last_good_step and self._renumbered(found.last_good_step)
+            violation = replace(found, step=self._renumbered(found.step), last_good_step=date)
             if self._twins and self._twins.explain(violation):
                 self._harmless.add((index, violation.step, violation.request, violation.position))
                 self._counted["violations_found"] += violation.count  # so that it is no gain
                 continue
+            self._harmed.add((index, violation.step, violation.request))
             name = self._name(violation.step, violation.request)
             layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
             described = EngineViolation(
@@ -225,12 +266,14 @@ class RankGuard:
 
     def _add_verdict(self, index: int, step: int, verdict: Verdict, report: Report) -> None:
         # A request's position is its first bad one, so if that is harmless, only its other new tokens can be bad.
-        named = {found.request_id for _, _, found in report.violations}
         damaged = {
-            name: damage
-            for request, damage in verdict.requests.items()
+            name: Damage(position, self._renumbered(last_good_step))
+            for request, (position, last_good_step) in verdict.requests.items()
             if (name := self._name(step, request)) is not None
-            and (name in named or (index, step, request, damage.position) not in self._harmless)
+            and (
+                (index, step, request) in self._harmed
+                or (index, step, request, position) not in self._harmless
+            )
         }
         if verdict.requests and not damaged:
             return
@@ -241,8 +284,8 @@ class RankGuard:
     def _new_counts(self) -> Counter[str]:
         totals: Counter[str] = Counter()
         for guard in self.guards:
-            totals.update(asdict(guard.stats(wait=False)))
-        del totals["steps"]  # the scheduler counts forwards
+            stats = guard.stats(wait=False)
+            totals.update({name: getattr(stats, name) for name in _COUNTERS})
         gained = totals.copy()
         gained.subtract(self._counted)
         self._counted = totals

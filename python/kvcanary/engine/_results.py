@@ -44,6 +44,10 @@ class EngineStats(Stats):
     """Of kvcanary's own. Each has switched an engine's guard off."""
 
 
+class HandlerError(Exception):
+    """The user's `on_violation` has raised this error's cause. That is no fault of ours, and stops the engine."""
+
+
 class Findings:
     """Written by the engines' threads, read by any."""
 
@@ -68,7 +72,10 @@ class Findings:
                     self._violations[key] = replace(old, count=old.count + new.count, affected=affected)
                 elif len(self._violations) < KEPT_VIOLATIONS:
                     self._violations[key] = new
-        self._handle(list(violations), last)
+        try:
+            self._handle(list(violations), last)
+        except Exception as error:
+            raise HandlerError from error
 
     def violations(self) -> list[EngineViolation]:
         with self._lock:

@@ -26,6 +26,11 @@ def read_period(environment: Mapping[str, str], name: str) -> int | None:
     return int(period)
 
 
+def read_log_path(environment: Mapping[str, str] = os.environ) -> str | None:
+    path = environment.get("KVCANARY_LOG")
+    return os.path.abspath(os.path.expanduser(path)) if path else None
+
+
 def read_settings(environment: Mapping[str, str] = os.environ) -> Settings | None:
     """None if kvcanary is switched off."""
     given = environment.get("KVCANARY", "")
@@ -33,9 +38,5 @@ def read_settings(environment: Mapping[str, str] = os.environ) -> Settings | Non
         return None
     if mode not in MODES:
         raise ValueError(f"KVCANARY: expected {', '.join(MODES)} or off, got {given!r}")
-    path = environment.get("KVCANARY_LOG")
-    return Settings(
-        mode,
-        read_period(environment, "KVCANARY_SCRUB_PERIOD") or "auto",
-        os.path.abspath(os.path.expanduser(path)) if path else None,
-    )
+    period = read_period(environment, "KVCANARY_SCRUB_PERIOD")
+    return Settings(mode, period or "auto", read_log_path(environment))

@@ -8,9 +8,11 @@ from kvcanary.engine._events import Events
 from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report
 from kvcanary.engine._results import Findings
+from kvcanary.engine._terms import Terms
 from kvcanary.guard._results import CorruptionError, Damage, Reason
 
 MOST_HITS = 3
+_SAME_TERMS = Terms()
 
 BlocksOf = Callable[[str], Iterable[tuple[int, Block]]]
 """A request's blocks in every group, guarded or not, each after the position at which it ends."""
@@ -22,6 +24,8 @@ class Decision:
     """Drop their tokens that have not left, those of steps in flight too, and recompute them."""
     fail: dict[str, str] = field(default_factory=dict)
     """Drop those tokens, and end each request with an error. The value says why."""
+    trusted_through: dict[str, int] = field(default_factory=dict)
+    """For each of those requests, the last step whose tokens are right."""
     evict: set[Block] = field(default_factory=set)
     positions: dict[str, int] = field(default_factory=dict)
     """Whatever else is cached for one of these requests, in any tier, is bad from this position on."""
@@ -36,6 +40,7 @@ class _Progress:
     """How many positions it then found in the cache."""
     audited_through: int = 0
     """Its tokens up to this step are right, whatever is found later."""
+    last_sent: int = 0
     hits: int = 0
     recomputable: bool = True
 
@@ -46,7 +51,6 @@ class Supervisor:
     def __init__(self, mode: str, findings: Findings, events: Events) -> None:
         self.mode, self.findings, self.events = mode, findings, events
         self._requests: dict[str, _Progress] = {}
-        self._last_sent: dict[str, int] = {}
         self._dropped_through: dict[str, int] = {}
         """Steps that were in flight when a request was healed or failed find the same damage again."""
         self._strikes: Counter[Block] = Counter()
@@ -59,7 +63,9 @@ class Supervisor:
 
     def sent(self, request_ids: Iterable[str], step: int) -> None:
         """These requests' tokens of this step have left, and cannot be taken back."""
-        self._last_sent.update(dict.fromkeys(request_ids, step))
+        for progress in map(self._requests.get, request_ids):
+            if progress is not None:
+                progress.last_sent = step
 
     def audited(self, request_id: str, step: int) -> None:
         """All that the request had read up to this step was intact, or it has been dealt with."""
@@ -73,17 +79,19 @@ class Supervisor:
     def forget(self, request_id: str) -> None:
         """No client waits for it any more. Reports that name it still lead to evictions."""
         self._requests.pop(request_id, None)
-        self._last_sent.pop(request_id, None)
 
-    def judge(self, report: Report, newest_step: int, blocks_of: BlocksOf) -> Decision | None:
+    def judge(
+        self, report: Report, newest_step: int, blocks_of: BlocksOf, terms: Terms = _SAME_TERMS
+    ) -> Decision | None:
         """Call it in the order of steps, before any token of the report's step leaves.
 
         Args:
             newest_step: the last that has been handed to the workers.
         """
         self.findings.count(report.counts)
-        violations = [violation for _, _, violation in report.violations]
-        self.events.damage(report.violations)
+        told = [(rank, block, terms.violation(block, found)) for rank, block, found in report.violations]
+        violations = [violation for _, _, violation in told]
+        self.events.damage(told)
         self.findings.report(violations, last=False)
         if self.mode == "raise" and (violations or report.requests or report.blocks):
             raise CorruptionError(violations) if violations else RuntimeError("corrupt KV cache")
@@ -102,7 +110,7 @@ class Supervisor:
         for request_id, damage in damaged.items():
             self._dropped_through[request_id] = newest_step
             if progress := self._requests.get(request_id):
-                self._decide(request_id, progress, damage, decision)
+                self._decide(request_id, progress, damage, decision, terms)
         return decision if decision.evict or decision.positions or decision.retire else None
 
     def _add_heirs(self, damaged: dict[str, Damage], blocks_of: BlocksOf, decision: Decision) -> None:
@@ -132,11 +140,15 @@ class Supervisor:
                     newly[request_id] = Damage(min(ends) - 1, progress.admitted - 1)
             damaged |= newly
 
-    def _decide(self, request_id: str, progress: _Progress, damage: Damage, decision: Decision) -> None:
+    def _decide(
+        self, request_id: str, progress: _Progress, damage: Damage, decision: Decision, terms: Terms
+    ) -> None:
         progress.hits += 1
+        decision.trusted_through[request_id] = trusted = max(damage.last_good_step, progress.audited_through)
+        name, told = terms.name(request_id), Damage(damage.position, terms.step(damage.last_good_step))
         if self.mode == "fail":
             obstacle = "the mode is fail"
-        elif self._last_sent.get(request_id, 0) > max(damage.last_good_step, progress.audited_through):
+        elif progress.last_sent > trusted:
             obstacle = "tokens that may have been computed from the damage have left already"
         elif progress.hits >= MOST_HITS:
             obstacle = f"it has been hit {MOST_HITS} times"
@@ -145,11 +157,11 @@ class Supervisor:
         else:
             decision.heal.append(request_id)
             self.findings.count({"requests_healed": 1})
-            self.events.healed(request_id, damage)
+            self.events.healed(name, told)
             return
         decision.fail[request_id] = f"corrupt KV cache from position {damage.position}, and {obstacle}"
         self.findings.count({"requests_failed": 1})
-        self.events.failed(request_id, damage, obstacle)
+        self.events.failed(name, told, obstacle)
 
     def _strike(self, report: Report) -> set[Block]:
         """The blocks whose bytes have now gone bad too often."""

@@ -2,12 +2,15 @@
 
 import types
 import weakref
-from typing import Any
+from typing import Any, Literal
 
 from kvcanary._arguments import INT32_MAX, expect_integer
+from kvcanary.engine._events import Events
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._results import EngineStats, EngineViolation, Findings
+from kvcanary.engine._settings import MODES, ScrubPeriod, Settings, read_log_path
 from kvcanary.guard._alerts import OnViolation, logger
+from kvcanary.integrations.transformers._guards import GuardedCache
 from kvcanary.integrations.transformers._layout import engine_class, find_layout, refusal
 from kvcanary.integrations.transformers._session import Original, Session
 
@@ -15,29 +18,43 @@ _DETACHED: weakref.WeakSet[Original] = weakref.WeakSet()
 
 
 def attach(
-    engine: Any, *, on_violation: OnViolation = "log", scrub_period: int | None = 128
+    engine: Any,
+    *,
+    on_violation: OnViolation | Literal["heal", "fail"] = "log",
+    scrub_period: ScrubPeriod = "auto",
 ) -> "EngineGuard":
     """Guard every layer of the KV cache in transformers' continuous batching.
 
     Args:
         engine: a model, for all that `generate_batch`, `init_continuous_batching` and
             `continuous_batching_context_manager` start from now on; or one manager that is not running.
-        on_violation: "log"; "raise", which stops the engine and fails its requests; or a callable that takes an
+        on_violation: "heal", which recomputes the requests concerned; "fail", which ends them with an error; "log";
+            "raise", which stops the engine and fails all its requests; or a callable that takes an
             EngineViolation, on the engine's thread. Each acts before the request's final result leaves.
-        scrub_period: as for `kvcanary.Guard`.
+        scrub_period: as for `kvcanary.Guard`. "auto" is 128, or less to heal or fail on a model of under 8 layers.
     """
-    return EngineGuard(engine, on_violation=on_violation, scrub_period=scrub_period)
+    if not callable(on_violation) and on_violation not in MODES:
+        raise ValueError(
+            f"on_violation: expected {', '.join(map(repr, MODES))} or a callable, got {on_violation!r}"
+        )
+    if scrub_period is not None and scrub_period != "auto":
+        expect_integer(scrub_period, "scrub_period", 1, INT32_MAX)
+    if on_violation == "heal" or on_violation == "fail":
+        return EngineGuard(engine, Settings(on_violation, scrub_period, read_log_path()))
+    period = 128 if scrub_period == "auto" else scrub_period
+    if on_violation == "raise":
+        return EngineGuard(engine, Settings("raise", period, read_log_path()), lambda _: None)
+    return EngineGuard(engine, Settings("log", period, read_log_path()), on_violation)
 
 
 class EngineGuard:
     """What `attach` returns. As a context manager it detaches at the end. Its results suit any thread."""
 
-    def __init__(self, engine: Any, *, on_violation: OnViolation, scrub_period: int | None) -> None:
-        if scrub_period is not None:
-            expect_integer(scrub_period, "scrub_period", 1, INT32_MAX)
-        self._layout = find_layout()
-        self._findings = Findings(on_violation)
-        self._scrub_period = scrub_period
+    def __init__(self, engine: Any, settings: Settings, handler: OnViolation | None = None) -> None:
+        """A `handler` gets each violation, in place of the log's line for each page."""
+        self._layout, self._settings = find_layout(), settings
+        self._findings = Findings((lambda _: None) if handler is None else handler)
+        self._logs_damage = handler is None
         self._attached = True
         self._model: Any = None
         self._managers: weakref.WeakSet[Any] = weakref.WeakSet()
@@ -124,7 +141,13 @@ class EngineGuard:
                 "`model.destroy_cached_continuous_batching_manager()` if it is persistent"
             )
         _check_device(manager.model)
-        manager._kvcanary = _LoopHooks(self, manager)
+        events = Events(
+            "transformers",
+            self._settings.log_path,
+            speaks=manager.is_tp_driver,
+            logs_damage=self._logs_damage,
+        )
+        manager._kvcanary = _LoopHooks(self, manager, events)
         self._managers.add(manager)
 
 
@@ -136,8 +159,8 @@ def _check_device(model: Any) -> None:
 class _LoopHooks:
     """Gives each run of a manager's loop a Session. Warm-up runs outside the loop, and so is never seen."""
 
-    def __init__(self, owner: EngineGuard, manager: Any) -> None:
-        self._owner, self._manager = owner, weakref.ref(manager)
+    def __init__(self, owner: EngineGuard, manager: Any, events: Events) -> None:
+        self._owner, self._manager, self._events = owner, weakref.ref(manager), events
         self._session: Session | None = None
         self._hooks = Hooks()
         self._hooks.wrap(manager, "_run_generation_loop", self._run)
@@ -151,20 +174,25 @@ class _LoopHooks:
             if not self._owner._attached:
                 self.remove()
 
-    def _turn(self, original: Original, processor: Any, *args: Any, **kwargs: Any) -> Any:
+    def _turn(self, original: Original, processor: Any, bootstrapping: bool) -> bool:
         if self._session is None:
             owner, manager = self._owner, self._manager()
             assert manager is not None
             try:
-                self._session = Session(
-                    processor, manager.model, owner._layout, owner._findings, owner._scrub_period
-                )
+                if not hasattr(processor, "_kvcanary_guards"):
+                    processor._kvcanary_guards = GuardedCache(
+                        processor,
+                        manager.model,
+                        owner._layout,
+                        owner._settings,
+                        owner._findings,
+                        self._events,
+                    )
+                self._session = Session(processor, processor._kvcanary_guards)
             except Exception as error:
                 owner._findings.error = owner._findings.error or error
                 raise
-        result = original(processor, *args, **kwargs)
-        self._session.after_turn()
-        return result
+        return self._session.turn(original, bootstrapping)
 
     def remove(self) -> None:
         self._hooks.remove()

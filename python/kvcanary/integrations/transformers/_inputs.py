@@ -40,32 +40,24 @@ def _repeated_writes(scheduled: Sequence[Any], group: Group) -> list[int]:
     return repeated
 
 
-def final_tokens(io: Any, inputs: dict[str, Any]) -> torch.Tensor:
-    """With async batching, the forward itself fills in the tokens that the step before has sampled."""
-    tokens: torch.Tensor = inputs["input_ids"][0]
-    if not hasattr(io, "io_pairs"):
-        return tokens
-    carried, sampled, _ = io.get_cb_kwargs()
-    carried = carried[: len(tokens)]
-    return torch.where(carried < 0, tokens, sampled[0, carried])
-
-
 def add_new_tokens(
     batches: Sequence[Batch],
     groups: Sequence[Group],
     scheduled: Sequence[Any],
     inputs: dict[str, Any],
-    tokens: torch.Tensor,
+    has_hits: bool,
 ) -> None:
+    """After the forward, which with async batching fills in the tokens that the step before has sampled."""
     query_starts = inputs["cu_seq_lens_q"][: len(scheduled) + 1]
     for index, (batch, group) in enumerate(zip(batches, groups, strict=True)):
         if inputs["block_table"] is None:
             slots = group.slots(inputs["write_index"][index])
         else:
             slots = group.slots(_flash_write_index(inputs, index, len(scheduled), group.page_size))
-        if repeated := _repeated_writes(scheduled, group):
+        if has_hits and (repeated := _repeated_writes(scheduled, group)):
             slots = slots.index_fill(0, upload([repeated], slots.device)[0], -1)
+        count = slots.shape[0]
         batch.query_starts = query_starts
-        batch.tokens = tokens[: len(slots)]
-        batch.positions = inputs["position_ids"][0, : len(slots)]
+        batch.tokens = inputs["input_ids"][0, :count]
+        batch.positions = inputs["position_ids"][0, :count]
         batch.slots = slots

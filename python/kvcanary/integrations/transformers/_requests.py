@@ -1,15 +1,10 @@
-"""The scheduler's view of its requests, as Batches. A step sends the device only the tokens that are new."""
+"""The scheduler's view of its requests, as Batches. A step sends the device only what is new."""
 
-import itertools
-import math
-from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike, NDArray
 
 from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
@@ -18,142 +13,139 @@ from kvcanary.integrations.transformers._layout import Group
 
 @dataclass(slots=True, eq=False)
 class Request:
+    """One stay of a request in the cache."""
+
     state: Any
     number: int
     row: int
-    """In the history."""
     written: int
     """How many positions its pages have received."""
-    uploaded: int = 0
-    needs_audit: bool = False
-    last_step: float = math.inf
-    tables: dict[int, tuple[list[int], NDArray[np.int64]]] = field(default_factory=dict)
-    """By group: comparing two lists is far cheaper than converting one."""
+    needs_audit: bool
+    tables: list[list[int]]
+    """Each group's table at its last step."""
+    known_pages: list[int]
+    """How much of each the device has."""
+    known_tokens: int = 0
+    """How much of its history the device has."""
+    allocated: dict[int, list[int]] = field(default_factory=dict)
+    """By group, a table as it was before an entry changed with no merge to explain it."""
 
 
 class Requests:
-    def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
-        self._groups = groups
-        self._device = device
-        self._live: dict[str, Request] = {}
-        self._numbers = itertools.count()
-        self._free_rows: list[int] = []
-        self._num_rows = 0
-        self._history = torch.empty(0, 0, dtype=torch.int32, device=device)
-        self._known: dict[int, Request] = {}
-        """By number: the live ones, and those that a violation on its way can still name."""
-        self._left: deque[Request] = deque()
+    """On the device each has a row: its history, then its table for each group."""
 
-    def get(self, state: Any, cached: int) -> Request:
-        """A request that is new here and already has `cached` positions got them from someone else."""
-        request = self._live.get(state.request_id)
-        if request is not None and request.state is state:
-            return request
-        if request is not None:
-            row = request.row
-        elif self._free_rows:
-            row = self._free_rows.pop()
-        else:
-            row, self._num_rows = self._num_rows, self._num_rows + 1
-        request = Request(state, next(self._numbers), row, written=cached, needs_audit=cached > 0)
-        self._live[state.request_id] = request
-        self._known[request.number] = request
+    def __init__(self, groups: Sequence[Group], device: torch.device) -> None:
+        self._groups, self._device = groups, device
+        self.live: dict[str, Request] = {}
+        self._count = self._num_rows = 0
+        self._free_rows: list[int] = []
+        self._allocate(1, 1)
+
+    def add(self, state: Any, cached: int) -> Request:
+        """A request that already has `cached` positions got them from someone else."""
+        self.remove(state.request_id)
+        if not self._free_rows:
+            self._free_rows.append(self._num_rows)
+            self._num_rows += 1
+        request = Request(
+            state,
+            self._count,
+            self._free_rows.pop(),
+            cached,
+            cached > 0,
+            [[] for _ in self._groups],
+            [0] * len(self._groups),
+        )
+        self._count += 1
+        self.live[state.request_id] = request
         return request
 
-    def find(self, request_id: str) -> Request | None:
-        return self._live.get(request_id)
-
-    def remove(self, request_id: str, step: int) -> None:
-        if (request := self._live.pop(request_id, None)) is not None:
-            request.last_step = step
+    def remove(self, request_id: str) -> Request | None:
+        if (request := self.live.pop(request_id, None)) is not None:
             self._free_rows.append(request.row)
-            self._left.append(request)
+        return request
 
-    def forget(self, before_step: int) -> None:
-        while self._left and self._left[0].last_step < before_step:
-            del self._known[self._left.popleft().number]
+    def note_merge(self, request: Request) -> None:
+        """Its tables have changed for a good reason, and it has pages that it did not compute."""
+        request.tables, request.known_pages = [[] for _ in self._groups], [0] * len(self._groups)
+        request.needs_audit, request.allocated = True, {}
 
-    def name(self, number: int | None) -> str | None:
-        request = None if number is None else self._known.get(number)
-        return None if request is None else str(request.state.request_id)
-
-    def holders(self, group: int, page: int | None, step: int) -> frozenset[str]:
-        return frozenset(
-            request.state.request_id
-            for request in self._known.values()
-            if request.last_step >= step and group in request.tables and page in request.tables[group][0]
-        )
-
-    def describe(
-        self, requests: Sequence[Request], lengths: list[int], tables: Sequence[list[int]] | None = None
-    ) -> list[Batch]:
-        """A Batch for each group, without new tokens. `tables` replaces the scheduler's, for one request."""
-        longest = max(lengths)
-        self._make_room(longest)
-        cached = np.array(lengths)
-        parts: list[ArrayLike] = [
-            *self._new_history(requests, lengths),
-            [request.row for request in requests],
-            [request.number for request in requests],
-            cached,
-        ]
+    def describe(self, requests: Sequence[Request], scheduled: Sequence[Any]) -> list[Batch]:
+        """A Batch for each group, without new tokens. This runs at every step, and so is one loop and one copy."""
+        ends = [request.state.position_offset for request in requests]
+        cells: list[int] = []
+        values: list[int] = []
+        if self._num_rows > self._height or max(ends) > self._longest:
+            self._allocate(max(self._num_rows, self._height), max(*ends, self._longest))
+        width, lengths = self._width, []
+        for request, entry, end in zip(requests, scheduled, ends, strict=True):
+            request.written = end
+            lengths.append(length := end - entry.query_length)
+            if (begin := request.known_tokens) >= length:
+                continue
+            state = request.state
+            if begin + 1 == length and 0 <= (index := begin - len(state.initial_tokens)) < len(
+                state.generated_tokens
+            ):
+                request.known_tokens = length
+                cells.append(request.row * width + begin)
+                values.append(state.generated_tokens[index])
+            else:
+                cells += range(request.row * width + begin, request.row * width + length)
+                values += _new_history(request, length)
         for index, group in enumerate(self._groups):
-            parts.append(self._block_table(index, requests) if tables is None else tables[index] or [-1])
-            parts.append(np.maximum(cached - group.window, 0) % group.window if group.window else ())
-        cells, tokens, rows, numbers, prefix_lens, *by_group = upload(parts, self._device)
+            tables = group.allocator.block_table
+            for request in requests:
+                table = tables.get(request.state.request_id, [])
+                if table != request.tables[index] or not request.known_pages[index]:
+                    self._update_table(request, index, table, cells, values)
 
-        # The low half of each int64 is the token.
-        self._history.view(-1).index_copy_(0, cells, tokens.view(torch.int32)[::2])
-        history = self._history[:, :longest].index_select(0, rows)
+        rings = [group.ring_starts(lengths) for group in self._groups]
+        parts = [cells, values, [request.row for request in requests], lengths, *rings]
+        new_cells, new_values, rows, prefix_lens, *ring_starts = upload(parts, self._device)
+        # The low half of each int64 is the value.
+        self._cells.index_copy_(0, new_cells, new_values.view(torch.int32)[::2])
         return [
             Batch(
-                block_table=table.view(len(requests), -1),
+                block_table=block_table,
                 prefix_lens=prefix_lens,
-                request_ids=numbers,
-                history=history,
-                ring_starts=ring_starts if group.window else None,
+                rows=rows,
+                history=self._history,
+                ring_starts=starts if ring else None,
             )
-            for group, table, ring_starts in zip(self._groups, by_group[::2], by_group[1::2], strict=True)
+            for block_table, ring, starts in zip(self._tables, rings, ring_starts, strict=True)
         ]
 
-    def _make_room(self, length: int) -> None:
-        rows, width = self._history.shape
-        if self._num_rows <= rows and length <= width:
-            return
-        shape = (max(rows, 1 << (self._num_rows - 1).bit_length()), max(width, 1 << length.bit_length()))
-        grown = self._history.new_empty(shape)
-        grown[:rows, :width] = self._history
-        self._history = grown
+    def _allocate(self, rows: int, longest: int) -> None:
+        """Sizes are powers of two, so it is rare. Each request's next step fills its row again."""
+        self._height, self._longest = (1 << (size - 1).bit_length() for size in (rows, longest))
+        self._columns = -(-self._longest // self._groups[0].page_size)
+        self._width = self._longest + self._columns * len(self._groups)
+        self._cells = torch.full((self._height * self._width,), -1, dtype=torch.int32, device=self._device)
+        sizes = [self._longest] + [self._columns] * len(self._groups)
+        self._history, *self._tables = self._cells.view(self._height, -1).split_with_sizes(sizes, dim=1)
+        for request in self.live.values():
+            request.known_tokens, request.known_pages = 0, [0] * len(self._groups)
 
-    def _new_history(self, requests: Sequence[Request], lengths: list[int]) -> tuple[list[int], list[int]]:
-        """The cells of the history that `lengths` newly covers, and their tokens."""
-        width = self._history.shape[1]
-        cells: list[int] = []
-        tokens: list[int] = []
-        for request, end in zip(requests, lengths, strict=True):
-            if (begin := request.uploaded) >= end:
-                continue
-            prompt, generated = request.state.initial_tokens, request.state.generated_tokens
-            if begin >= len(prompt):
-                known = generated[begin - len(prompt) : end - len(prompt)]
-            else:
-                known = prompt[begin:end] + generated[: max(end - len(prompt), 0)]
-            request.uploaded += len(known)
-            tokens += known
-            # With async batching the scheduler learns a token a step late.
-            tokens += [-1] * (end - request.uploaded)
-            cells += range(request.row * width + begin, request.row * width + end)
-        return cells, tokens
+    def _update_table(
+        self, request: Request, index: int, table: list[int], cells: list[int], values: list[int]
+    ) -> None:
+        before, request.tables[index] = request.tables[index], table[:]
+        first, request.known_pages[index] = request.known_pages[index], len(table)
+        if table[: len(before)] != before:
+            request.allocated.setdefault(index, before)
+            first = 0
+        # Pages that are allocated ahead of their tokens may not fit, and are not read.
+        pages = (table + [-1] * (len(before) - len(table)))[first : self._columns]
+        start = request.row * self._width + self._longest + index * self._columns + first
+        cells += range(start, start + len(pages))
+        values += pages
 
-    def _block_table(self, index: int, requests: Sequence[Request]) -> NDArray[np.int64]:
-        group = self._groups[index]
-        rows = []
-        for request in requests:
-            pages, seen = group.table(request.state.request_id), request.tables.get(index)
-            if seen is None or seen[0] != pages:
-                seen = request.tables[index] = (pages[:], np.array(pages, dtype=np.int64))
-            rows.append(seen[1])
-        table = np.full((len(rows), max(1, *map(len, rows))), -1, dtype=np.int64)
-        for number, row in enumerate(rows):
-            table[number, : len(row)] = row
-        return table
+
+def _new_history(request: Request, end: int) -> list[int]:
+    begin, prompt = request.known_tokens, request.state.initial_tokens
+    generated = request.state.generated_tokens[max(begin - len(prompt), 0) : max(end - len(prompt), 0)]
+    tokens: list[int] = prompt[begin:end] + generated
+    request.known_tokens += len(tokens)
+    # With async batching the scheduler can learn a token a step late.
+    return tokens + [-1] * (end - request.known_tokens)

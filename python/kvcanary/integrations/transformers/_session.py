@@ -1,218 +1,264 @@
 """The hooks in one run of the engine's loop. All of them run on its thread, and launch on its compute stream."""
 
 import contextlib
-from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
-
-import torch
+from typing import Any
 
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._results import Findings
-from kvcanary.engine._upload import upload
-from kvcanary.integrations.transformers._guards import CacheGuards
-from kvcanary.integrations.transformers._inputs import add_new_tokens, final_tokens
-from kvcanary.integrations.transformers._layout import Layout
-from kvcanary.integrations.transformers._outbox import Outbox
+from kvcanary.integrations.transformers import _recovery
+from kvcanary.integrations.transformers._checks import Checks
+from kvcanary.integrations.transformers._guards import Exports, GuardedCache
+from kvcanary.integrations.transformers._inputs import add_new_tokens
+from kvcanary.integrations.transformers._judge import EVERYTHING, Held, Judge
+from kvcanary.integrations.transformers._layout import engine_class
 from kvcanary.integrations.transformers._requests import Request, Requests
 
 Original = Callable[..., Any]
 
-_TURNS_BETWEEN_COUNTS = 32
-# With async batching, the engine has waited by then for a step that was launched after a request's last audit.
-_STEPS_TO_KEEP_A_NAME = 4
-
-
-class _Exit(NamedTuple):
-    state: Any
-    tables: list[list[int]]
-    length: int
-
-
-class _Offloaded(NamedTuple):
-    exports: list[tuple[int, torch.Tensor]]
-    length: int
-
 
 class Session:
-    def __init__(
-        self, processor: Any, model: Any, layout: Layout, findings: Findings, scrub_period: int | None
-    ) -> None:
-        self._processor, self._layout, self._findings = processor, layout, findings
-        self._stream = processor.inputs_and_outputs.compute_stream
-        if not hasattr(processor, "_kvcanary_guards"):
-            with self._on_stream():
-                processor._kvcanary_guards = CacheGuards(layout, processor.cache, model, scrub_period)
-        self._cache: CacheGuards = processor._kvcanary_guards
-        self._requests = Requests(self._cache.groups, self._cache.device)
-        self._outbox = Outbox(processor.output_router.deliver_batch, self._stream)
-        self._turn = 0
-        """Passes of the loop that ran a step."""
-        self._stepped = self._unsettled = False
-        self._audits: Counter[str] = Counter()
-        self._preempted: list[_Exit] | None = None
-        self._offloaded: dict[str, _Offloaded] = {}
+    def __init__(self, processor: Any, cache: GuardedCache) -> None:
+        self._processor, self._cache, self._supervisor = processor, cache, cache.supervisor
+        self._try = cache.fuse.run
+        self._checks = Checks(cache)
+        with cache.on_stream():
+            self._requests = Requests(cache.groups, cache.rank.device)
+        self._judge = Judge(processor, cache, self._requests, self._checks)
+        self._finished = engine_class("requests.RequestStatus").FINISHED
+        # Ranks meet when these say so. They follow the engine's calls alone, so a fault of ours cannot part them.
+        self._stepped = self._freed = self._unsettled = False
+        self._preempted: list[tuple[Request, list[list[int]]]] | None = None
+        self._offloaded: dict[str, tuple[Exports, int]] = {}
         self._hooks = Hooks()
-        self._install()
-
-    def _install(self) -> None:
-        processor, wrap = self._processor, self._hooks.wrap
+        wrap = self._hooks.wrap
         wrap(processor.model_runner, "compute_batch", self._step)
+        wrap(processor.inputs_and_outputs, "prepare_batch_update", self._take_tokens)
         wrap(processor.cache, "free_blocks", self._free)
-        wrap(processor.cache, self._layout.copy_method, self._fork)
-        wrap(processor.cache, self._layout.merge_method, self._merge)
+        wrap(processor.cache, cache.layout.copy_method, self._fork)
+        wrap(processor.cache, cache.layout.merge_method, self._merge)
         wrap(processor.offloading_manager, "offload_requests", self._offload)
         wrap(processor.offloading_manager, "restore_scheduled_requests", self._restore)
-        wrap(
-            processor.output_router,
-            "deliver_batch",
-            lambda _, outputs: self._outbox.post(outputs, self._turn),
-        )
+        wrap(processor.output_router, "deliver_batch", self._deliver)
         wrap(processor, "fail_all_requests", self._end)
         if hasattr(processor.cache, "restore_memory"):
             wrap(processor.background_thread_status, "pause_and_wait", self._pause)
             wrap(processor.cache, "restore_memory", self._resume)
 
-    def _on_stream(self) -> contextlib.AbstractContextManager[Any]:
-        return contextlib.nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
+    def turn(self, original: Original, bootstrapping: bool) -> bool:
+        """One pass of the loop. Returns whether there is to be another."""
+        processor, status = self._processor, self._processor.background_thread_status
+        self._stepped = self._freed = False
+        goes_on: bool = original(processor, bootstrapping=bootstrapping)
+        if not self._stepped or not processor.has_pending_requests():
+            self._settle()
+        elif self._freed and not processor.use_async_batching:
+            # With async batching these audits are queued behind a forward, and are judged with it.
+            self._catch_up(self._judge.last_taken)
+        if bootstrapping:
+            return goes_on
+        if status.tp_status >= status.HARD_STOP:
+            return False
+        # A request may have been healed after the engine, which is stopping, saw that it had none left.
+        return goes_on or processor.has_pending_requests()
 
     def _step(self, original: Original, model: Any, inputs: dict[str, Any]) -> None:
+        """The check is launched after the forward, so that its work on the host is done while the GPU is busy."""
+        self._stepped = self._unsettled = True
         io = self._processor.inputs_and_outputs
         scheduled = (
             io.io_pairs[io.current_pair].host_io if hasattr(io, "io_pairs") else io
         ).requests_in_batch
-        lengths = [entry.state.position_offset - entry.query_length for entry in scheduled]
-        requests = [self._requests.get(e.state, length) for e, length in zip(scheduled, lengths, strict=True)]
-        self._stepped = self._unsettled = True
+        admitted = self._guarded(self._before_forward, scheduled)
+        original(model, inputs)
+        if admitted is not None:
+            self._guarded(self._after_forward, scheduled, inputs, *admitted)
 
-        with self._on_stream():
-            batches, reads = self._requests.describe(requests, lengths), None
-            if hits := [index for index, request in enumerate(requests) if request.needs_audit]:
-                # An offload can take back a token that was in flight. It stays written, and in a ring it has
-                # replaced the oldest position, which the model no longer reads.
-                held = [n + (request.written == n + 1) for request, n in zip(requests, lengths, strict=True)]
-                if held != lengths:
-                    reads = self._requests.describe(requests, held)
-                self._audit([requests[index] for index in hits], [held[index] for index in hits])
-                self._audits["hits_audited"] += len(hits)
-            add_new_tokens(batches, self._cache.groups, scheduled, inputs, final_tokens(io, inputs))
-            with self._cache.step(batches, reads):
-                original(model, inputs)
-        for request in requests:
-            request.written, request.needs_audit = request.state.position_offset, False
-
-    def _audit(
-        self, requests: Sequence[Request], lengths: list[int], tables: Sequence[list[int]] | None = None
-    ) -> None:
-        self._unsettled = True
-        with self._on_stream():
-            batches = self._requests.describe(requests, lengths, tables)
-            for guard, batch in zip(self._cache.guards, batches, strict=True):
-                guard.audit(batch)
-
-    def _tables(self, request_id: str) -> list[list[int]]:
-        return [group.table(request_id)[:] for group in self._cache.groups]
+    def _take_tokens(self, original: Original) -> Any:
+        results = original()
+        step = self._checks.step_of(results[0])
+        self._catch_up(step)
+        if self._judge.ranks.have_parted:
+            return [], [], None  # nobody can vouch for them
+        self._judge.last_taken = max(step, self._judge.last_taken)
+        if self._judge.has_dropped:
+            self._judge.has_dropped = False
+            return _recovery.without_dropped(*results)
+        return results
 
     def _free(self, original: Original, request_id: str, *args: Any, **kwargs: Any) -> None:
-        """A request leaves the cache. The tokens that it made stay, or have been streamed."""
-        state = self._processor.scheduler.active_requests.get(request_id)
-        # The scheduler has already forgotten one that was cancelled.
-        request = (
-            self._requests.find(request_id)
-            if state is None
-            else self._requests.get(state, state.position_offset)
-        )
-        if request is not None and any(tables := self._tables(request_id)):
-            self._audit([request], [request.written])
-            self._audits["exits_audited"] += 1
-            if state is not None and self._preempted is not None:
-                self._preempted.append(_Exit(state, tables, request.written))
-        self._offloaded.pop(request_id, None)
-        self._requests.remove(request_id, self._cache.steps)
+        self._freed = self._unsettled = True
+        self._guarded(self._leave, request_id)
         original(request_id, *args, **kwargs)
 
     def _fork(self, original: Original, *arguments: Any) -> None:
+        self._guarded(self._checks.send_audits)
         original(*arguments)
-        copies = self._layout.copied_pages(self._processor.cache, *arguments)
-        with self._on_stream():
-            for guard, pages in zip(self._cache.guards, copies, strict=True):
-                if pages[0]:
-                    guard.copy_pages(*upload(pages, self._cache.device))
+        self._guarded(self._copy_records, arguments)
 
     def _merge(self, original: Original, state: Any, complete_blocks: Any) -> None:
-        before = self._tables(state.request_id) if complete_blocks else None
+        before = self._guarded(self._cache.tables, state.request_id) if complete_blocks else None
         original(state, complete_blocks)
-        if before is not None and before != self._tables(state.request_id):
-            # This is the last chance to check the pages that it has read so far. The new ones are a cache hit.
-            request = self._requests.get(state, state.position_offset)
-            self._audit([request], [request.written], before)
-            request.needs_audit = True
+        if before is not None:
+            self._guarded(self._after_merge, state, before)
 
     def _offload(self, original: Original) -> Any:
-        preempted: list[_Exit] = []
+        preempted: list[tuple[Request, list[list[int]]]] = []
         self._preempted = preempted
         try:
             result = original()
         finally:
             self._preempted = None
-        # Their pages are free by now, but nothing has written to them.
-        with self._on_stream():
-            for state, tables, length in preempted:
-                if state.is_cpu_offloaded:
-                    self._offloaded[state.request_id] = _Offloaded(self._cache.export(tables, length), length)
+        self._guarded(self._export_records, preempted)
         return result
 
     def _restore(self, original: Original, scheduled: list[Any]) -> None:
+        if not self._offloaded:
+            original(scheduled)
+            return
+        returning = [entry.state for entry in scheduled if entry.state.is_cpu_offloaded]
+        self._guarded(self._checks.send_audits)
         original(scheduled)
-        for entry in scheduled if self._offloaded else ():
-            if (offloaded := self._offloaded.pop(entry.state.request_id, None)) is not None:
-                with self._on_stream():
-                    self._cache.restore(entry.state.request_id, offloaded.exports)
-                self._requests.get(entry.state, offloaded.length)
+        self._guarded(self._restore_records, returning)
+
+    def _deliver(self, original: Original, outputs: list[Any]) -> None:
+        held = self._judge.held
+        if held:
+            for output in outputs:
+                if output.request_id in held:
+                    held[output.request_id].output = output
+            outputs = [output for output in outputs if output.request_id not in held]
+        self._guarded(
+            self._supervisor.sent, [output.request_id for output in outputs], self._judge.last_taken
+        )
+        if held:
+            self._guarded(self._checks.send_audits)
+        original(outputs)
 
     def _pause(self, original: Original) -> None:
-        self._collect(self._turn, settle=True)
+        self._settle()
         original()
 
     def _resume(self, original: Original) -> Any:
         result = original()
-        with self._on_stream():
-            self._cache.follow_memory()
+        with self._cache.on_stream():
+            self._guarded(self._cache.rank.follow_memory)
         return result
 
-    def after_turn(self) -> None:
-        """After each pass of the loop."""
-        if not self._stepped or not self._processor.has_pending_requests():
-            if self._unsettled:
-                self._collect(self._turn, settle=True)
-        else:
-            # With async batching this turn's audits are queued behind a forward. Waiting would idle the GPU.
-            self._collect(self._turn - bool(self._processor.use_async_batching), settle=False)
-        self._turn += self._stepped
-        self._stepped = False
-        self._requests.forget(self._cache.steps - _STEPS_TO_KEEP_A_NAME)
-
-    def _collect(self, turn: int, *, settle: bool) -> None:
-        """Report violations, then release the results of the turns up to `turn`."""
-        try:
-            has_results = self._outbox.wait(turn)
-            violations = self._cache.take(self._requests, wait=settle)
-            if settle or has_results or violations or self._turn % _TURNS_BETWEEN_COUNTS == 0:
-                self._findings.count({**self._cache.new_counts(), **self._audits})
-                self._audits.clear()
-            self._unsettled &= not settle
-            self._findings.report(violations, last=settle)
-        except Exception as error:
-            self._findings.error = self._findings.error or error
-            self._outbox.fail(error)
-            raise
-        self._outbox.release(turn)
-
     def _end(self, original: Original, error: Exception) -> None:
-        """The loop calls this last, however it ends."""
+        """The loop calls this last, however it ends. If that is by an error, other ranks may not."""
         self._hooks.remove()
-        # `_collect` has kept the error and failed the results, and the engine has others left to fail.
-        with contextlib.suppress(Exception):
-            if self._unsettled:
-                self._collect(self._turn, settle=True)
+        if self._judge.ranks.count == 1:
+            # The error has been kept, and the engine has requests left to fail.
+            with contextlib.suppress(Exception):
+                self._settle()
+        self._judge.fail_held(error)
+        scheduler = self._processor.scheduler
+        for request_id in [*scheduler.active_requests, *scheduler.waiting_requests]:
+            self._supervisor.forget(request_id)
+        self._supervisor.events.stopped(self._supervisor.findings.stats())
         original(error)
+
+    def _guarded(self, action: Callable[..., Any], *arguments: Any) -> Any:
+        """Runs our part of a hook. Only under `raise` does a fault get out."""
+        try:
+            return self._try(action, *arguments)
+        except Exception as error:
+            self._stop_with(error)
+            raise
+
+    def _catch_up(self, through: int) -> None:
+        try:
+            self._judge.catch_up(through)
+        except Exception as error:
+            self._stop_with(error)
+            raise
+
+    def _stop_with(self, error: Exception) -> None:
+        findings = self._supervisor.findings
+        findings.error = findings.error or error
+        self._judge.fail_held(error)
+
+    def _settle(self) -> None:
+        if self._unsettled:
+            self._unsettled = False
+            self._catch_up(EVERYTHING)
+
+    def _before_forward(self, scheduled: Sequence[Any]) -> tuple[list[Request], bool]:
+        live, requests, hits = self._requests.live, [], 0
+        for entry in scheduled:
+            state = entry.state
+            request = live.get(state.request_id)
+            if request is None or request.state is not state or request.needs_audit:
+                cached = state.position_offset - entry.query_length
+                request = self._judge.admit(state, cached)
+                if request.needs_audit:
+                    # Not within the step, which cannot hash the cells of a ring that its forward overwrites.
+                    self._checks.audit(request, self._cache.tables(state.request_id), cached, leaving=False)
+                    request.needs_audit = False
+                    hits += 1
+            requests.append(request)
+        if hits:
+            self._judge.counts["hits_audited"] += hits
+        self._checks.send_audits()
+        return requests, hits > 0
+
+    def _after_forward(
+        self, scheduled: Sequence[Any], inputs: dict[str, Any], requests: list[Request], has_hits: bool
+    ) -> None:
+        with self._cache.on_stream():
+            batches = self._requests.describe(requests, scheduled)
+            add_new_tokens(batches, self._cache.groups, scheduled, inputs, has_hits)
+            self._checks.add_forward(scheduled, batches)
+        self._judge.counts["steps"] += 1
+
+    def _leave(self, request_id: str) -> None:
+        """A request leaves the cache. The tokens that it made stay, or have been streamed."""
+        judge = self._judge
+        if judge.is_dropping:
+            return
+        self._offloaded.pop(request_id, None)
+        # The scheduler has already forgotten one that was cancelled.
+        state, tables = (
+            self._processor.scheduler.active_requests.get(request_id),
+            self._cache.tables(request_id),
+        )
+        if state is not None and any(tables):
+            judge.admit(state, state.position_offset)
+        if (request := self._requests.remove(request_id)) is not None and any(tables):
+            self._checks.audit(request, tables, request.written, leaving=True)
+            judge.counts["exits_audited"] += 1
+            if self._preempted is not None:
+                self._preempted.append((request, tables))
+        if self._preempted is not None:
+            return
+        if state is not None and state.status == self._finished:
+            judge.held[request_id] = Held(state)
+        elif request_id not in judge.held:
+            self._supervisor.forget(request_id)
+
+    def _copy_records(self, arguments: Sequence[Any]) -> None:
+        with self._cache.on_stream():
+            for pool, pages in enumerate(self._cache.layout.copied_pages(self._processor.cache, *arguments)):
+                if pages[0]:
+                    self._cache.rank.copy_blocks(pool, *pages)
+
+    def _after_merge(self, state: Any, before: list[list[int]]) -> None:
+        if before != self._cache.tables(state.request_id):
+            # This is the last chance to check the pages that it has read so far. The new ones are a cache hit.
+            request = self._judge.admit(state, state.position_offset)
+            self._checks.audit(request, before, request.written, leaving=True)
+            self._requests.note_merge(request)
+
+    def _export_records(self, preempted: list[tuple[Request, list[list[int]]]]) -> None:
+        """Their pages are free by now, but nothing has written to them."""
+        for request, tables in preempted:
+            if request.state.is_cpu_offloaded:
+                self._checks.send_audits()
+                exports = self._cache.export(tables, request.written)
+                self._offloaded[request.state.request_id] = exports, request.written
+
+    def _restore_records(self, states: list[Any]) -> None:
+        for state in states:
+            exports, written = self._offloaded.pop(state.request_id)
+            self._cache.restore(state.request_id, exports)
+            self._judge.admit(state, written)

@@ -1,0 +1,33 @@
+"""Guards every engine of this process as `KVCANARY` says. `kvcanary run` calls it as transformers is imported."""
+
+import functools
+from typing import Any
+
+from kvcanary.engine._events import show_logs
+from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._settings import read_settings
+from kvcanary.integrations.transformers import _serve
+from kvcanary.integrations.transformers._attach import EngineGuard
+
+
+def guard_engines(continuous_api: Any) -> None:
+    if (settings := read_settings()) is None:
+        return
+    original = continuous_api.ContinuousBatchingManager.start
+
+    @functools.wraps(original)
+    def start(manager: Any) -> Any:
+        # As late as this, so that a program's own `attach` comes first.
+        if not hasattr(manager, "_kvcanary") and not manager.is_running():
+            show_logs()
+            EngineGuard(manager, settings)
+            Hooks().wrap(manager, "add_request", _serve.add_request)
+        return original(manager)
+
+    continuous_api.ContinuousBatchingManager.start = start
+
+
+def guard_server(utils: Any) -> None:
+    if read_settings() is not None:
+        show_logs()
+        _serve.hook_server(utils)
