@@ -1,4 +1,3 @@
-import contextlib
 import json
 import subprocess
 import sys
@@ -37,6 +36,11 @@ def check_success(document, last_layer):
         ("wrong table entry", True),
     ]
     assert document["faults"][0]["found"]["sources"] == [f"layer{last_layer}.v"]
+    healing = document["healing"]
+    assert healing["damaged"]["tokens"] != healing["healthy"]["tokens"]
+    assert (healing["requests_healed"], healing["requests_failed"], healing["found"]["step"]) == (1, 0, 13)
+    # On a GPU the real model runs in 16-bit floats, whose rounding depends on the batch.
+    assert healing["healed"] == healing["healthy"] or (torch.cuda.is_available() and last_layer > 3)
 
 
 def test_json_is_all_that_a_process_prints():
@@ -64,9 +68,35 @@ def test_the_table_fits_80_columns():
         assert text in result.stdout
 
 
+def test_a_failure_to_heal_exits_1(monkeypatch):
+    monkeypatch.setattr("kvcanary.engine._supervisor.MOST_HITS", 1)
+    result = demo("--model", "tiny", "--json")
+    assert (result.exit_code, json.loads(result.stdout)["problems"]) == (
+        1,
+        ["the overwritten page was not healed"],
+    )
+
+
+@pytest.mark.parametrize(("chosen", "threads"), [(None, 1), ("2", 2)])
+def test_it_uses_one_thread_unless_the_user_has_chosen(monkeypatch, chosen, threads):
+    monkeypatch.delenv("OMP_WAIT_POLICY", raising=False)
+    monkeypatch.setenv("OMP_NUM_THREADS", chosen) if chosen else monkeypatch.delenv(
+        "OMP_NUM_THREADS", raising=False
+    )
+    seen, before = [], torch.get_num_threads()
+    monkeypatch.setattr(
+        "kvcanary.cli._demo_models.load", lambda *_: seen.append(torch.get_num_threads()) or 1 / 0
+    )
+    torch.set_num_threads(2)
+    try:
+        demo()
+        assert (seen, torch.get_num_threads()) == ([threads], 2)
+    finally:
+        torch.set_num_threads(before)
+
+
 def test_a_miss_exits_1(monkeypatch):
-    monkeypatch.setattr(Guard, "step", lambda *_: contextlib.nullcontext(mock.Mock()))
-    monkeypatch.setattr(Guard, "audit", lambda *_: None)
+    monkeypatch.setattr(Guard, "step", lambda *_, **__: mock.MagicMock())
     result = demo("--model", "tiny")
     assert result.exit_code == 1
     assert result.stdout.count("MISSED") == 3
@@ -76,7 +106,9 @@ def test_a_miss_exits_1(monkeypatch):
 def test_a_false_alarm_exits_1(monkeypatch):
     step = Guard.step
     monkeypatch.setattr(
-        Guard, "step", lambda guard, batch: step(guard, replace(batch, tokens=batch.tokens + 1))
+        Guard,
+        "step",
+        lambda guard, batch, audit: step(guard, replace(batch, tokens=batch.tokens + 1), audit=audit),
     )
     result = demo("--model", "tiny", "--json")
     assert result.exit_code == 1

@@ -6,6 +6,7 @@ from kvcanary.cli._check import check
 from kvcanary.cli._demo import demo
 from kvcanary.cli._drill import drill
 from kvcanary.cli._info import info
+from kvcanary.cli._run import run
 
 __all__ = ["main"]
 
@@ -17,6 +18,8 @@ def _root() -> None:
     """Catch a corrupt KV cache in an LLM serving engine."""
 
 
+# Options after the command's name are its own, even with no `--`.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.command()(drill)
 app.command()(check)
 app.command()(demo)

@@ -3,7 +3,10 @@
 import contextlib
 import importlib
 import json
+import logging
+import os
 import sys
+from collections.abc import Iterator
 from functools import partial
 from typing import Annotated, Any, NoReturn
 
@@ -14,6 +17,7 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeElapsedColumn
 
 from kvcanary._text import printable
 from kvcanary.cli._devices import best_device
+from kvcanary.guard._alerts import logger
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -36,6 +40,23 @@ def _import_transformers() -> Any:
     return transformers
 
 
+@contextlib.contextmanager
+def _quiet_on_one_thread() -> Iterator[None]:
+    """OpenMP's threads spin as they wait for each other, which on busy cores slows a small model a hundredfold.
+
+    Its wait policy is fixed as torch loads, so the demo uses one thread unless the user has chosen.
+    """
+    threads, level = torch.get_num_threads(), logger.level
+    if not {"OMP_NUM_THREADS", "OMP_WAIT_POLICY"} & os.environ.keys():
+        torch.set_num_threads(1)
+    logger.setLevel(logging.CRITICAL)  # the report says what was found
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+        logger.setLevel(level)
+
+
 def _run(model: str, version: str) -> dict[str, Any]:
     from kvcanary.cli import _demo_faults, _demo_models, _demo_report
     from kvcanary.integrations.transformers._layout import find_layout
@@ -47,7 +68,7 @@ def _run(model: str, version: str) -> dict[str, Any]:
     device, console = best_device(), Console(stderr=True)
     columns = (TextColumn("{task.description}"), BarColumn(), TimeElapsedColumn())
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        task = progress.add_task("", total=(1 + len(_demo_faults.FAULTS)) * (_demo_faults.NEW_TOKENS + 2))
+        task = progress.add_task("", total=(3 + len(_demo_faults.FAULTS)) * (_demo_faults.NEW_TOKENS + 2))
 
         def begin(stage: str) -> None:
             progress.update(task, description=stage)
@@ -63,6 +84,11 @@ def _run(model: str, version: str) -> dict[str, Any]:
         try:
             begin("Clean run")
             clean = _demo_faults.serve(subject, None, advance)
+            begin("Damaged, without kvcanary")
+            damaged = _demo_faults.serve(subject, _demo_faults.overwrite_page, advance, "off")
+            begin("Damaged and healed")
+            healed = _demo_faults.serve(subject, _demo_faults.overwrite_page, advance, "heal")
+            healing = _demo_report.healing_entry(subject, clean, damaged, healed)
             for name, fault in _demo_faults.FAULTS.items():
                 begin(f"Fault: {name}")
                 faults.append(
@@ -79,7 +105,10 @@ def _run(model: str, version: str) -> dict[str, Any]:
         "transformers": version,
         "clean": entry,
         "faults": faults,
-        "problems": _demo_report.problems(entry, faults),
+        "healing": healing,
+        "problems": _demo_report.problems(
+            entry, faults, healing, is_exact=subject.model.dtype == torch.float32
+        ),
     }
 
 
@@ -90,11 +119,11 @@ def demo(
     ] = DEFAULT_MODEL,
     as_json: Annotated[bool, typer.Option("--json", help="Print only JSON.")] = False,
 ) -> None:
-    """Serve a model with its KV cache guarded, then corrupt the cache and see each fault located.
+    """Answer one question three times: healthy, with a damaged KV cache, and damaged but healed.
 
-    Exits 1 on a false alarm or a miss, and 2 if it cannot run.
+    Then locate three smaller faults. Exits 1 on a false alarm, a miss or a failure to heal, and 2 if it cannot run.
     """
-    with contextlib.redirect_stdout(sys.stderr):
+    with contextlib.redirect_stdout(sys.stderr), _quiet_on_one_thread():
         document = _run(model, _import_transformers().__version__)
     if as_json:
         print(json.dumps(document, indent=2))

@@ -1,9 +1,10 @@
 """The demo's runs of the engine, and the faults that it puts into them."""
 
+import contextlib
 import dataclasses
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 import torch
 import transformers
@@ -12,12 +13,14 @@ from kvcanary import Reason
 from kvcanary.cli._demo_models import Subject
 from kvcanary.engine._hooks import Hooks
 from kvcanary.integrations.transformers import EngineStats, EngineViolation, attach
-from kvcanary.integrations.transformers._layout import Group, find_layout, read_groups
+from kvcanary.integrations.transformers._layout import Group, find_layout
 
 PAGE_SIZE = 16
 NEW_TOKENS = 32
 FAULT_STEP = 12
 VICTIM, NEIGHBOUR = "req_1", "req_2"
+VICTIM_INDEX = 1
+OVERWRITTEN = "a page overwritten with noise"
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,14 @@ class Target:
     position: int
 
     def column(self) -> int:
-        return self.position % (self.group.window or self.position + 1) // PAGE_SIZE
+        return self.position % (self.group.ring_size or self.position + 1) // PAGE_SIZE
 
     def page(self) -> int:
         return self.group.table(VICTIM)[self.column()]
 
 
 def _bit_flip(target: Target) -> Damage:
-    name, view = list(target.group.sources().items())[-1]
+    name, view = list(target.group.sources.items())[-1]
     view[target.page(), 5].view(-1).view(torch.uint8)[0] ^= 1
     slot = target.page() * PAGE_SIZE + 5
     return Damage(f"lowest bit of a number in {name}", target.position + 5, slot, (name,), Reason.BYTES)
@@ -73,6 +76,14 @@ def _wrong_table_entry(target: Target) -> Damage:
     return Damage(what, target.position, page * PAGE_SIZE, (), Reason.TOKEN | Reason.CHAIN)
 
 
+def overwrite_page(target: Target) -> Damage:
+    noise = torch.Generator().manual_seed(0)
+    for view in target.group.sources.values():
+        view[target.page()] = (torch.randn(view.shape[1:], generator=noise) * 8).to(view)
+    slot, sources = target.page() * PAGE_SIZE, tuple(target.group.sources)
+    return Damage(OVERWRITTEN, target.position, slot, sources, Reason.BYTES)
+
+
 Fault = Callable[[Target], Damage]
 FAULTS: dict[str, Fault] = {
     "bit flip": _bit_flip,
@@ -85,12 +96,12 @@ FAULTS: dict[str, Fault] = {
 class Outcome:
     tokens: list[list[int]]
     violations: list[EngineViolation]
-    stats: EngineStats
+    stats: EngineStats | None
     damage: Damage | None
 
 
 def _inject(fault: Fault, processor: Any) -> Damage:
-    groups = read_groups(find_layout(), processor.cache)
+    groups = find_layout().groups(processor.cache)
     # Full attention if there is any, and of that the latest layers.
     group = max(groups, key=lambda group: (group.window is None, max(group.layers)))
     length = min(processor.scheduler.active_requests[name].position_offset for name in (VICTIM, NEIGHBOUR))
@@ -116,8 +127,13 @@ def _new_manager(subject: Subject) -> Any:
     return subject.model.init_continuous_batching(generation, config)
 
 
-def serve(subject: Subject, fault: Fault | None, on_step: Callable[[], object]) -> Outcome:
-    """Serve the prompts in a new engine, with the fault put in after FAULT_STEP steps."""
+def serve(
+    subject: Subject,
+    fault: Fault | None,
+    on_step: Callable[[], object],
+    mode: Literal["off", "watch", "heal"] = "watch",
+) -> Outcome:
+    """Stream the answers from a new engine, with the fault put in after FAULT_STEP steps."""
     manager = _new_manager(subject)
     damage: list[Damage] = []
 
@@ -128,23 +144,32 @@ def serve(subject: Subject, fault: Fault | None, on_step: Callable[[], object]) 
         return original(processor, **options)
 
     Hooks().wrap(manager, "_generation_loop_body", turn)
-    with attach(manager, on_violation=lambda _: None) as guard:
-        names = [manager.add_request(prompt) for prompt in subject.prompts]
+    guard = (
+        None if mode == "off" else attach(manager, on_violation="heal" if mode == "heal" else lambda _: None)
+    )
+    with guard or contextlib.nullcontext():
+        names = [manager.add_request(prompt, streaming=True) for prompt in subject.prompts]
         manager.start()
         try:
             results = {result.request_id: result for result in _results(manager, len(names))}
         finally:
             manager.stop(hard_stop=True)
     for name in names:
-        if name not in results or results[name].error:
+        # Under `heal` a request that fails is a result to report.
+        if name not in results or (results[name].error and mode != "heal"):
             raise RuntimeError(results[name].error if name in results else "the engine stopped early")
     tokens = [results[name].generated_tokens for name in names]
-    return Outcome(tokens, guard.violations, guard.stats(), damage[0] if damage else None)
+    return Outcome(
+        tokens,
+        guard.violations if guard else [],
+        guard.stats() if guard else None,
+        damage[0] if damage else None,
+    )
 
 
 def _results(manager: Any, count: int) -> list[Any]:
     results: list[Any] = []
     while len(results) < count and (manager.is_running() or not manager.output_router.output_queue.empty()):
-        if (result := manager.get_result(timeout=0.1)) is not None:
+        if (result := manager.get_result(timeout=0.1)) is not None and result.is_finished():
             results.append(result)
     return results

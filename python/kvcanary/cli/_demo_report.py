@@ -9,7 +9,7 @@ from rich.table import Table
 from rich.text import Text
 
 from kvcanary._text import printable
-from kvcanary.cli._demo_faults import FAULT_STEP, VICTIM, Outcome
+from kvcanary.cli._demo_faults import FAULT_STEP, OVERWRITTEN, VICTIM, VICTIM_INDEX, Outcome
 from kvcanary.cli._demo_models import Subject
 from kvcanary.guard._results import reason_names
 from kvcanary.integrations.transformers import EngineViolation
@@ -23,6 +23,7 @@ def _violation(violation: EngineViolation) -> Document:
 
 
 def clean_entry(subject: Subject, outcome: Outcome) -> Document:
+    assert outcome.stats is not None
     return {
         "violations": len(outcome.violations),
         **dataclasses.asdict(outcome.stats),
@@ -57,8 +58,33 @@ def fault_entry(name: str, outcome: Outcome, clean: Outcome) -> Document:
     }
 
 
-def problems(clean: Document, faults: list[Document]) -> list[str]:
+def healing_entry(subject: Subject, clean: Outcome, damaged: Outcome, healed: Outcome) -> Document:
+    assert healed.stats is not None
+    runs = {"healthy": clean, "damaged": damaged, "healed": healed}
+    # False alarms can end the run before the page is overwritten.
+    found = next(filter(healed.damage.is_located_by, healed.violations), None) if healed.damage else None
+    return {
+        "prompt": subject.questions[VICTIM_INDEX],
+        "what": OVERWRITTEN,
+        **{
+            name: {"text": subject.decode(run.tokens[VICTIM_INDEX]), "tokens": run.tokens[VICTIM_INDEX]}
+            for name, run in runs.items()
+        },
+        "found": found and _violation(found),
+        "requests_healed": healed.stats.requests_healed,
+        "requests_failed": healed.stats.requests_failed,
+        "tokens_changed": damaged.tokens != clean.tokens,
+        "tokens_restored": healed.tokens == clean.tokens,
+    }
+
+
+def problems(clean: Document, faults: list[Document], healing: Document, *, is_exact: bool) -> list[str]:
+    """`is_exact` is false in 16-bit floats, where a healthy recomputation may round to another token."""
     found = [f"missed the {fault['name']}" for fault in faults if not fault["caught"]]
+    if healing["requests_failed"] or not healing["requests_healed"]:
+        found.append("the overwritten page was not healed")
+    elif is_exact and not healing["tokens_restored"]:
+        found.append("the healed answer is not the healthy one")
     if alarms := sum(len(run["false_alarms"]) for run in (clean, *faults)):
         found.append(f"{alarms} false alarms")
     if not (clean["slots_checked"] and clean["bytes_checked"]):
@@ -96,14 +122,28 @@ def _fault_table(faults: list[Document]) -> Table:
     return table
 
 
+def _show_answers(healing: Document, console: Console) -> None:
+    console.print(Text("\n> ", style="dim") + plain(healing["prompt"]))
+    same = (
+        "the same tokens as the healthy run"
+        if healing["tokens_restored"]
+        else "other tokens than the healthy run"
+    )
+    for name, title, style in (
+        ("healthy", "Healthy", "bold"),
+        ("damaged", f"Damaged, without kvcanary: {healing['what']} at step {FAULT_STEP}", "bold red"),
+        ("healed", f"Damaged, with kvcanary healing: {same}", "bold green"),
+    ):
+        console.print(Text(f"\n{title}", style=style))
+        console.print(plain(healing[name]["text"]))
+
+
 def show(document: Document, console: Console) -> None:
     clean = document["clean"]
     console.print(
         plain(f"{document['model']} on {document['device']}, transformers {document['transformers']}", "bold")
     )
-    for output in clean["outputs"]:
-        console.print(Text("\n> ", style="dim") + plain(output["prompt"]))
-        console.print(plain(output["text"]))
+    _show_answers(document["healing"], console)
 
     console.print(Text(f"\nClean run: {clean['violations']} violations", style="bold"))
     for line in (
@@ -114,9 +154,14 @@ def show(document: Document, console: Console) -> None:
     ):
         console.print(Text(f"  {line}"))
 
-    console.print(Text(f"\nFaults put into the live engine after step {FAULT_STEP}\n", style="bold"))
+    console.print(Text(f"\nSmaller faults, put into the live engine after step {FAULT_STEP}\n", style="bold"))
     console.print(_fault_table(document["faults"]))
     if document["problems"]:
         console.print(Text(f"\nFAILED: {'; '.join(document['problems'])}", style="bold red"))
     else:
-        console.print(Text("\nEvery fault was located, with no false alarm.", style="bold green"))
+        console.print(
+            Text(
+                "\nEvery fault was located, with no false alarm, and the answer was healed.",
+                style="bold green",
+            )
+        )
