@@ -1,6 +1,6 @@
 import argparse
 import dataclasses
-import importlib
+import importlib.util
 import json
 import platform
 import sys
@@ -18,6 +18,7 @@ SUITES: dict[str, bool] = {
     "step": True,
     "always_on": True,
     "serving": True,
+    "vllm_serving": True,
     "cpu_hashing": False,
     "plan": True,
     "sweep": False,
@@ -47,6 +48,8 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
     runnable = [name for name, needs_gpu in SUITES.items() if torch.cuda.is_available() or not needs_gpu]
+    if not options.suites and "vllm_serving" in runnable and not importlib.util.find_spec("vllm"):
+        runnable.remove("vllm_serving")
     for name in options.suites:
         if name not in runnable:
             parser.error(f"suite {name!r} needs a GPU" if name in SUITES else f"no suite is named {name!r}")

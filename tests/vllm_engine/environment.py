@@ -22,6 +22,7 @@ if ON_GPU:
     _NATIVE = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
     OPTIONS = {
         "attention_backend": "TRITON_ATTN",
+        "gpu_memory_utilization": 0.1,
         "compilation_config": {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY", "custom_ops": ["none"]},
         "kernel_config": {
             "enable_cutedsl_warmup": False,

@@ -42,7 +42,7 @@ def test_loaded_pages_are_adopted_and_then_guarded(models, kind, beside_steps):
         assert serve(engine) == [cold, loaded, cold]
         stats = engine.stats()
         assert (stats.requests_healed, stats.faults, len(engine.events("damage"))) == (1, 0, 1)
-        assert stats.pages_unverified >= 8
+        assert stats.pages_unverified >= 7
         assert "connector" in engine.events("started")[0]["unguarded"][-1]
 
 

@@ -1,8 +1,10 @@
 """However a request ends or gives its blocks up, what it has read is audited first."""
 
 import pytest
+import torch
 
 from promises import NEW, PAGE, PAIR, Answer, damaged_midway, once, prompt
+from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
 from vllm_engine.models import word
 
@@ -50,9 +52,17 @@ def test_damage_that_a_request_leaves_behind_when_it_is_preempted(models, overla
         assert answers["old"] == right["old"]
 
 
-def test_a_last_token_is_taken_back_from_a_grammar_too(models):
-    pytest.importorskip("xgrammar.matcher", exc_type=ImportError)
+@pytest.mark.skipif(ON_GPU, reason="masks logits on the CPU")
+def test_a_last_token_is_taken_back_from_a_grammar_too(models, monkeypatch):
     from vllm.sampling_params import StructuredOutputsParams
+    from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+    def mask_logits(self, logits, inputs, request_ids, words):
+        """Triton's interpreter cannot run vLLM's kernel."""
+        allowed = torch.tensor(words[0])[:, None] >> torch.arange(32) & 1
+        logits[0].masked_fill_(allowed.flatten()[: logits.shape[1]] == 0, -torch.inf)
+
+    monkeypatch.setattr(StructuredOutputsWorker, "apply_grammar_bitmask", mask_logits)
 
     def serve(engine, damage):
         fault = once(engine, "a", len(PAIR["a"]), lambda: damage and engine.spoil_row(engine.page("a", 0)))
@@ -76,3 +86,9 @@ def test_the_prefix_cache_can_be_reset_with_a_block_out_of_use(models):
         assert [blocks.retire(Block(0, number)) for number in (3, 4)] == [True, False]
         assert engine.llm.reset_prefix_cache()
         assert pool.get_num_free_blocks() == 8
+
+
+def test_a_stop_string_without_a_tokenizer_leaves_the_guard_on(models):
+    with Engine(models["llama"], "heal", skip_tokenizer_init=True) as engine:
+        assert len(engine.generate({"b": PAIR["b"]}, 3, stop=["never"], detokenize=True)["b"].tokens) == 3
+        assert engine.stats().faults == 0

@@ -24,11 +24,6 @@ def check(model, *, traffic=plain_traffic, groups=(0,), **options):
 
     def damaged_hit(engine, group, damage):
         tokens = prompt(2 * PAGE + 3, 50 + group)
-        if not engine.core.vllm_config.cache_config.enable_prefix_caching:
-            fault = once(
-                engine, "a", len(tokens) + 1, lambda: damage and engine.overwrite(engine.page("a", 0))
-            )
-            return engine.generate({"a": tokens}, NEW, each_turn=fault)["a"]
         engine.generate({"first": tokens[: 2 * PAGE + 1]}, 3)
         if damage:
             engine.overwrite(engine.page("first", 2 * PAGE - 1, group), group=group)
@@ -83,9 +78,22 @@ def test_sliding_windows(models):
 
 
 def test_latent_attention(models):
-    """On a CPU it has no prefix cache, so a running request is damaged."""
+    """On a CPU it has no prefix cache, and its answers depend on how tokens are batched, guarded or not."""
+
+    def serve(engine, tokens, count, damage=False):
+        fault = once(engine, "a", len(tokens) + 2, lambda: damage and engine.overwrite(engine.page("a", 0)))
+        return engine.generate({"a": tokens}, count, each_turn=fault)["a"].tokens
+
     options = {"attention_backend": "TRITON_MLA", "dtype": "bfloat16"} if ON_GPU else {"block_size": 16}
-    check(models["latent"], **options)
+    with Engine(models["latent"], "off", **options) as engine:
+        healthy = serve(engine, PAIR["a"], NEW)
+        resumed = healthy[:3] + serve(engine, PAIR["a"] + healthy[:3], NEW - 3)
+        assert serve(engine, PAIR["a"], NEW, damage=True) not in (healthy, resumed)
+    with Engine(models["latent"], "heal", **options) as engine:
+        assert serve(engine, PAIR["a"], NEW) == healthy
+        assert engine.stats().violations_found == 0
+        assert serve(engine, PAIR["a"], NEW, damage=True) in (healthy, resumed)
+        assert engine.stats().requests_healed == 1
 
 
 def test_fp8(models):
@@ -262,3 +270,13 @@ def test_pooling(models):
     with Engine(models["llama"], "heal", runner="pooling", convert="embed") as engine:
         assert torch.allclose(embed(engine, True), right, atol=1e-3)
         assert engine.stats().requests_healed == 1
+
+
+@only_gpu
+def test_a_cache_that_grows_after_the_warm_up(models):
+    check(
+        models["llama"],
+        kv_cache_memory_bytes=None,
+        enable_extensible_kv_cache=True,
+        num_gpu_blocks_override=4096,
+    )

@@ -57,7 +57,7 @@ class Batches:
             if self._own_history:
                 (known,) = upload([content or request.prefill_token_ids], self._device)
                 self._history[row, : len(known)] = known
-                self._history[row, len(known) : self._states.max_seq_len[row]].fill_(-1)
+                self._history[row, len(known) :].fill_(-1)
         if changed:
             self._identities.index_copy_(0, *upload(list(zip(*changed, strict=True)), self._device))
         hits = {request.req_id for request in new_requests if request.num_computed_tokens}

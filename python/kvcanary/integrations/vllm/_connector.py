@@ -61,7 +61,8 @@ class ConnectorWatch:
         count, beside_steps = original(request, num_local)
         if count and self._banned and not self._banned.isdisjoint(request.block_hashes):
             return 0, False
-        self._offers[request.request_id] = num_local, beside_steps
+        if self._fuse.fault is None:
+            self._offers[request.request_id] = num_local, beside_steps
         return count, beside_steps
 
     def _allocated(self, original: Original, request: Any, blocks: Any, count: int) -> Any:

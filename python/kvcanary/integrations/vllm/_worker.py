@@ -26,9 +26,10 @@ def _twins(runner: Any) -> Twins | None:
     tables = [module for module in runner.model.modules() if type(module) is VocabParallelEmbedding]
     if not tables or tables[0].tp_size > 1 or runner.model_config.enable_prompt_embeds:
         return None
-    weight = getattr(tables[0], "weight", None)
+    if type(getattr(tables[0], "weight", None)) is not torch.nn.Parameter:
+        return None
     # A draft that is missing is computed as token 0.
-    return Twins(lambda: weight, placeholders=[0]) if type(weight) is torch.nn.Parameter else None
+    return Twins(lambda: tables[0].weight, placeholders=[0])
 
 
 def _rank_guard(worker: Any, caches: Caches, settings: Settings, twins: Twins | None) -> RankGuard:
