@@ -1,5 +1,6 @@
 """Wrapping methods of single objects, so that other engines in the process stay as they are."""
 
+import functools
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -14,9 +15,14 @@ class Hooks:
     def wrap(self, owner: object, name: str, hook: Callable[..., Any]) -> None:
         """`owner.name(...)` becomes `hook(original, ...)`."""
         previous = vars(owner).get(name)
-        method = weakref.WeakMethod(getattr(owner, name)) if previous is None else lambda: previous
+        if previous is None:
+            # Not a WeakMethod, which is slow for a hook that runs for each request at each step.
+            method = getattr(owner, name)
+            bind, target = method.__func__.__get__, weakref.ref(method.__self__)
+            setattr(owner, name, lambda *args, **kwargs: hook(bind(target()), *args, **kwargs))
+        else:
+            setattr(owner, name, functools.partial(hook, previous))
         self._installed.append((weakref.ref(owner), name, previous))
-        setattr(owner, name, lambda *args, **kwargs: hook(method(), *args, **kwargs))
 
     def remove(self) -> None:
         while self._installed:
