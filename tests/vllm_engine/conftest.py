@@ -16,6 +16,6 @@ else:
 
 @pytest.fixture(scope="session")
 def models(tmp_path_factory):
-    from vllm_engine.models import Models
+    from tiny_models import Models
 
     return Models(tmp_path_factory.mktemp("models"))

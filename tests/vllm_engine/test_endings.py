@@ -4,9 +4,9 @@ import pytest
 import torch
 
 from promises import NEW, PAGE, PAIR, Answer, damaged_midway, once, prompt
+from tiny_models import word
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
-from vllm_engine.models import word
 
 overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["sync", "async"])
 

@@ -8,9 +8,9 @@ import torch
 from PIL import Image
 
 from promises import LONGER, NEW, PAGE, PAIR, SHARED, once, prompt
+from tiny_models import IMAGE_TOKEN
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
-from vllm_engine.models import IMAGE_TOKEN
 
 only_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this only on a GPU")
 

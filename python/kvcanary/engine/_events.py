@@ -94,7 +94,8 @@ class Events:
             )
             layers = sorted({layer for each in found for layer in each.layers})
             dates = [each.last_good_step for each in found if each.last_good_step is not None]
-            where = f"request {first.request_id!r}, position {first.position}, slot {first.slot}"
+            who = "no request" if first.request_id is None else f"request {first.request_id!r}"
+            where = f"{who}, position {first.position}, slot {first.slot}"
             more = f" (and {len(found) - 1} more in block {block.id})" if block and len(found) > 1 else ""
             if self._logs_damage:
                 line = f"{'+'.join(reasons)} in layers {_spans(layers)}: rank {rank}, {where}{more}"

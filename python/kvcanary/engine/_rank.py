@@ -4,11 +4,12 @@ import threading
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
+from torch.nn.utils.rnn import pad_sequence
 
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._report import Report
@@ -20,6 +21,7 @@ from kvcanary.guard._batch import Batch
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Damage, Stats, Verdict, Violation
 from kvcanary.guard._step import Step
+from kvcanary.ops._types import VerifyPlan
 
 _STEPS_BETWEEN_COUNTS = 64
 _STEPS_TO_KEEP_NAMES = 64
@@ -36,12 +38,14 @@ class Prefix(NamedTuple):
     """The positions of a request that are in the cache, as the scheduler sees them."""
 
     request_id: str
-    tables: Sequence[Sequence[int]]
-    """Its blocks, for each guarded group."""
+    tables: Sequence[Sequence[int] | torch.Tensor]
+    """For each guarded group, a list of its blocks or a tensor of its pages."""
     length: int
     identity: int = 0
     looks_back: bool = False
     """In a ring, audit the window that its last token has read, not the one that the next will."""
+    tokens: Sequence[int] = ()
+    """What an audit is to compare, if no step has."""
 
 
 class Load(NamedTuple):
@@ -121,16 +125,23 @@ class RankGuard:
 
     def audit(self, prefixes: Sequence[Prefix]) -> Check:
         """Checks every byte, after all the steps that have begun. The blocks may be reused at once."""
-        count = len(prefixes)
-        parts: list[ArrayLike] = [[prefix.identity for prefix in prefixes], np.zeros(count + 1), [-1]]
+        count, longest = len(prefixes), max(prefix.length for prefix in prefixes)
+        known = np.full((count, longest) if any(prefix.tokens for prefix in prefixes) else (1, 1), -1)
+        for row, prefix in zip(known, prefixes, strict=False):
+            row[: len(prefix.tokens)] = prefix.tokens
+        parts: list[ArrayLike] = [[prefix.identity for prefix in prefixes], np.zeros(count + 1), known]
+        on_device = isinstance(prefixes[0].tables[0], torch.Tensor)
         for index, group in enumerate(self.groups):
             ends = [
                 prefix.length - (prefix.looks_back and group.ring_size is not None) for prefix in prefixes
             ]
-            parts += [self._table(index, prefixes), ends, group.ring_starts(ends)]
-        identities, starts, unknown, *by_group = upload(parts, self.device)
-        # Each step has compared the tokens already.
-        history, nothing = unknown.expand(count, max(prefix.length for prefix in prefixes)), starts[:0]
+            parts += [[] if on_device else self._table(index, prefixes), ends, group.ring_starts(ends)]
+        identities, starts, history, *by_group = upload(parts, self.device)
+        tables = by_group[::3]
+        if on_device:
+            rows: Any = zip(*(prefix.tables for prefix in prefixes), strict=True)
+            tables = [pad_sequence(list(each), batch_first=True, padding_value=-1) for each in rows]
+        history, nothing = history.view(known.shape).expand(count, longest), starts[:0]
         batches = [
             Batch(
                 block_table=table.view(count, -1),
@@ -143,7 +154,7 @@ class RankGuard:
                 positions=nothing,
                 slots=nothing,
             )
-            for table, lengths, ring_starts in zip(by_group[::3], by_group[1::3], by_group[2::3], strict=True)
+            for table, lengths, ring_starts in zip(tables, by_group[1::3], by_group[2::3], strict=True)
         ]
         everything = torch.ones(count, dtype=torch.bool, device=self.device)
         return self.begin([prefix.request_id for prefix in prefixes], batches, everything).end().done()
@@ -177,6 +188,38 @@ class RankGuard:
         for group, guard in zip(self.groups, self.guards, strict=True):
             if group.pool == pool:
                 guard.copy_pages(*upload([group.pages_of(source), group.pages_of(target)], self.device))
+
+    def new_records(self, index: int, count: int, device: torch.device | str) -> torch.Tensor:
+        """Room for so many slots' records, in a form that only this group's Guard can take back."""
+        return torch.empty(count, self.guards[index]._format.row_words, dtype=torch.int64, device=device)
+
+    def records(self, index: int, slots: torch.Tensor) -> torch.Tensor:
+        """Unlike an export, it hashes nothing and does not wait."""
+        rows = self.new_records(index, len(slots), self.device)
+        self.guards[index]._native.gather(slots.to(self.device), False, True, rows)
+        return rows
+
+    def restore_records(
+        self, index: int, slots: torch.Tensor, rows: torch.Tensor, known: torch.Tensor
+    ) -> None:
+        """`rows` and `known` are on the host. A slot that is not `known` is left as it is."""
+        rows_, known_ = upload([rows, known], self.device)
+        targets = slots.to(self.device).masked_fill(known_ == 0, -1)
+        self.guards[index]._native.scatter(targets, False, True, rows_.view(rows.shape))
+
+    def sweep(self, index: int, stretches: Sequence[torch.Tensor], positions: Sequence[range]) -> None:
+        """Checks slots that no request holds, in stretches of consecutive positions. `settle` has the findings."""
+        slots = torch.cat(list(stretches))
+        firsts = np.cumsum([0, *map(len, positions[:-1])])
+        expected, firsts_ = upload(
+            [np.concatenate([np.array(each) for each in positions]), firsts], self.device
+        )
+        plan = VerifyPlan.allocate(verify_capacity=len(slots), device=self.device)
+        plan.verify_slot_indices.copy_(slots)
+        plan.verify_expected_positions.copy_(expected)
+        plan.verify_prev_slot_indices.copy_(slots.roll(1)).index_fill_(0, firsts_, -1)
+        plan.verify_num_valid.fill_(len(slots))
+        self.guards[index].sweep(plan)
 
     def follow_memory(self) -> None:
         """If the cache has come back at another address, new Guards take the records over. `settle` first."""
@@ -232,7 +275,8 @@ class RankGuard:
         return step and step + self._earlier_steps
 
     def _table(self, index: int, prefixes: Sequence[Prefix]) -> np.ndarray:
-        rows = [self.groups[index].pages_of(prefix.tables[index]) for prefix in prefixes]
+        given, pages_of = [prefix.tables[index] for prefix in prefixes], self.groups[index].pages_of
+        rows = [row.tolist() if isinstance(row, torch.Tensor) else pages_of(row) for row in given]
         table = np.full((len(rows), max(1, *map(len, rows))), -1)
         for number, row in enumerate(rows):
             table[number, : len(row)] = row

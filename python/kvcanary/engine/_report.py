@@ -23,6 +23,10 @@ class Report:
     fault: str | None = None
     """Why the rank has switched its guard off."""
 
+    @property
+    def has_findings(self) -> bool:
+        return bool(self.requests or self.blocks or self.violations)
+
     def add_damage(self, request_id: str, damage: Damage) -> None:
         known = self.requests.get(request_id, damage)
         self.requests[request_id] = Damage(*map(min, known, damage))

@@ -38,6 +38,7 @@ class _Progress:
     admitted: int = 0
     inherited: int = 0
     """How many positions it then found in the cache."""
+    computes_from: int = 0
     audited_through: int = 0
     """Its tokens up to this step are right, whatever is found later."""
     last_sent: int = 0
@@ -59,7 +60,12 @@ class Supervisor:
     def admit(self, request_id: str, step: int, inherited: int) -> None:
         """A request starts or resumes in this step."""
         progress = self._requests.setdefault(request_id, _Progress())
-        progress.admitted, progress.inherited = step, inherited
+        progress.admitted, progress.inherited, progress.computes_from = step, inherited, inherited
+
+    def merged(self, request_id: str, step: int, inherited: int) -> None:
+        """From this step on, it reads the cache's copy of some positions that it has computed too."""
+        if progress := self._requests.get(request_id):
+            progress.admitted, progress.inherited = step, inherited
 
     def sent(self, request_ids: Iterable[str], step: int) -> None:
         """These requests' tokens of this step have left, and cannot be taken back."""
@@ -93,7 +99,7 @@ class Supervisor:
         violations = [violation for _, _, violation in told]
         self.events.damage(told)
         self.findings.report(violations, last=False)
-        if self.mode == "raise" and (violations or report.requests or report.blocks):
+        if self.mode == "raise" and report.has_findings:
             raise CorruptionError(violations) if violations else RuntimeError("corrupt KV cache")
         if self.mode in ("log", "raise"):
             return None
@@ -120,11 +126,11 @@ class Supervisor:
             computed: dict[Block, int] = {}
             for request_id, (position, last_good_step) in newly.items():
                 decision.positions[request_id] = position
-                inherited = self._requests.get(request_id, _Progress()).inherited
+                computes_from = self._requests.get(request_id, _Progress()).computes_from
                 for end, block in blocks_of(request_id):
                     if end > position:
                         decision.evict.add(block)
-                    if end > max(position, inherited):
+                    if end > max(position, computes_from):
                         computed[block] = last_good_step
             newly = {}
             for request_id, progress in self._requests.items():

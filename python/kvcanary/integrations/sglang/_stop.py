@@ -15,16 +15,16 @@ def sglang_version() -> str:
     return str(getattr(sys.modules.get("sglang"), "__version__", "of unknown version"))
 
 
-def failure_message(activity: str, error: Exception) -> str:
+def failure_message(activity: str, error: Exception, switch: str = "KVCANARY_SGLANG") -> str:
     return (
         f"kvcanary stopped SGLang {sglang_version()} while {activity}: {type(error).__name__}: {error}. "
-        f"The plugin is tested with SGLang {TESTED_VERSION}. Unset KVCANARY_SGLANG to run without it."
+        f"The plugin is tested with SGLang {TESTED_VERSION}. Unset {switch} to run without it."
     )
 
 
 @contextlib.contextmanager
-def stop_on_failure(activity: str) -> Iterator[None]:
+def stop_on_failure(activity: str, switch: str = "KVCANARY_SGLANG") -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        raise Stop(failure_message(activity, error)) from error
+        raise Stop(failure_message(activity, error, switch)) from error

@@ -1,19 +1,18 @@
 """Start-up. Only EngineCore's class is patched: it hooks its own scheduler, and each worker by a remote call."""
 
-import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 from kvcanary.engine._events import Events, show_logs
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._settings import Settings, read_settings
-from kvcanary.integrations.vllm._support import check_config, check_hooks, check_scheduler, refusal
+from kvcanary.integrations.vllm._support import METHODS, SUPPORT, check_config, check_scheduler
 
 
 def install() -> None:
     show_logs()
-    check_hooks()
+    SUPPORT.check_methods(METHODS)
     from vllm.v1.engine.core import EngineCore
 
     # A spawned engine loads its plugins inside EngineCore.__init__, so that itself cannot be wrapped.
@@ -25,21 +24,13 @@ def install() -> None:
         )
 
 
-@contextlib.contextmanager
-def _refusing_moved_names() -> Iterator[None]:
-    try:
-        yield
-    except (AttributeError, ImportError) as error:
-        raise refusal(f"something that it reads has moved ({error})") from error
-
-
 def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def initialize_kv_caches(core: Any, config: Any) -> Any:
         core._kvcanary_settings = settings = read_settings()
         if settings is None:
             return original(core, config)
-        with _refusing_moved_names():
+        with SUPPORT.refusing_moved_names():
             check_config(config)
             from kvcanary.integrations.vllm._worker import reserve_memory
 
@@ -65,7 +56,7 @@ def _starting(original: Callable[[Any], None]) -> Callable[[Any], None]:
         """Its first call comes once the cache is final and the scheduler exists, and before any request."""
         settings, core._kvcanary_settings = core._kvcanary_settings, None
         if settings is not None:
-            with _refusing_moved_names():
+            with SUPPORT.refusing_moved_names():
                 _start(core, settings)
         original(core)
 

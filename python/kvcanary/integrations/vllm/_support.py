@@ -1,14 +1,16 @@
 """What the adapter needs of vLLM, and the refusal of all else."""
 
-import importlib
-import inspect
 from collections.abc import Iterator
 from typing import Any
 
 import vllm
 
-# The methods that are wrapped or called, each with the parameters that we pass by name or read.
-_METHODS: dict[str, dict[str, tuple[str, ...]]] = {
+from kvcanary.engine._support import Methods, Support
+
+SUPPORT = Support("vLLM", vllm.__version__, known_version="0.35")
+refusal = SUPPORT.refusal
+
+METHODS: Methods = {
     "vllm.v1.engine.core.EngineCore": {
         "_initialize_kv_caches": (),
         "_set_kv_connector_handshake_metadata": (),
@@ -41,28 +43,6 @@ _RUNNER_METHODS = (
     "pool",
     "shutdown",
 )
-
-
-def refusal(reason: str) -> RuntimeError:
-    return RuntimeError(
-        f"kvcanary cannot guard this engine of vLLM {vllm.__version__}: {reason}. "
-        "It knows vLLM 0.35. Unset KVCANARY to serve unguarded."
-    )
-
-
-def check_hooks() -> None:
-    for path, methods in _METHODS.items():
-        module, _, name = path.rpartition(".")
-        try:
-            owner = getattr(importlib.import_module(module), name)
-        except (ImportError, AttributeError) as error:
-            raise refusal(f"it has no {path} ({error})") from error
-        for method, parameters in methods.items():
-            if not hasattr(owner, method):
-                raise refusal(f"it has no {name}.{method}")
-            for parameter in parameters:
-                if parameter not in inspect.signature(getattr(owner, method)).parameters:
-                    raise refusal(f"its {name}.{method} has no parameter {parameter}")
 
 
 def check_runner(runner: Any) -> None:
@@ -103,5 +83,4 @@ def _unsupported(config: Any) -> Iterator[str]:
 
 
 def check_config(config: Any) -> None:
-    if features := list(_unsupported(config)):
-        raise refusal(f"it cannot follow {' or '.join(features)}")
+    SUPPORT.refuse_features(_unsupported(config))

@@ -1,0 +1,1 @@
+"""What `KVCANARY=` puts into SGLang: the Guard, on the engine layer."""

@@ -1,0 +1,99 @@
+"""SGLang's pools as LayerGroups. Its tables list slots whatever its page size, so our pages have one slot."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
+from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from torch import Tensor
+
+from kvcanary.engine._groups import LayerGroup
+from kvcanary.engine._proof import writes_land_in
+from kvcanary.integrations.sglang._healing._support import refusal
+
+_LEAST_SLOTS_PER_BLOCK = 16  # or an overwritten stretch would be an event for each slot
+
+
+@dataclass(frozen=True)
+class Cache:
+    pool: Any
+    group: LayerGroup
+    window_map: Tensor | None
+    """From the slots in SGLang's tables to this pool's, if they differ."""
+
+    def slots_of(self, table: Tensor) -> Tensor:
+        return table if self.window_map is None else self.window_map[table]
+
+
+def _buffers(pool: Any, index: int) -> dict[str, Tensor]:
+    if type(pool) is MLATokenToKVPool:
+        buffers = {"kv": pool.kv_buffer[index]}
+    elif type(pool) is not MHATokenToKVPool:
+        raise refusal(f"it cannot follow a cache that a {type(pool).__name__} keeps")
+    elif pool.is_quantized_kv_cache:
+        raise refusal("it cannot follow a cache with block scales")
+    elif pool.use_hnd or pool.kv_cache_layout != "nhd":
+        raise refusal(f"it cannot follow a cache in the layout {pool.kv_cache_layout}")
+    else:
+        buffers = {"k": pool.k_buffer[index], "v": pool.v_buffer[index]}
+    # Memory past the pool's size may be unmapped. The dtype decides where the Guard looks for NaN.
+    return {name: buffer[: pool.size + pool.page_size].view(pool.dtype) for name, buffer in buffers.items()}
+
+
+def _write_token(pool: Any, index: int, slot: int) -> None:
+    """Through the call with which attention backends store their keys and values."""
+    rows = [
+        torch.linspace(0.5, 2, buffer.shape[-1], device=buffer.device).to(pool.dtype).expand_as(buffer[:1])
+        for buffer in _buffers(pool, index).values()
+    ]
+    slots = torch.tensor([slot], device=rows[0].device)
+    keys, values = rows[0].contiguous(), rows[-1].contiguous()
+    pool.set_kv_buffer(None, slots, keys, values, layer_id_override=pool.start_layer + index)
+
+
+def _views(pool: Any, index: int, layer: int) -> dict[str, Tensor]:
+    buffers, first = _buffers(pool, index), pool.page_size
+    views = {f"layers.{layer}.{name}": buffer[:, None] for name, buffer in buffers.items()}
+    memory = [buffer[first : first + 2] for buffer in buffers.values()]
+    if not writes_land_in(views.values(), memory, lambda slot: _write_token(pool, index, slot), first):
+        raise refusal(f"it stores layer {layer} in a layout that kvcanary does not know")
+    return views
+
+
+def _group(pool: Any, indices: Mapping[int, int], *, window: int | None = None) -> LayerGroup:
+    return LayerGroup(
+        layers={layer: _views(pool, index, layer) for layer, index in indices.items()},
+        reserved_pages=range(pool.page_size),
+        window=window,
+        pool=int(window is not None),
+        pages_per_block=max(pool.page_size, _LEAST_SLOTS_PER_BLOCK),
+    )
+
+
+def read_caches(scheduler: Any) -> list[Cache]:
+    """Full attention first. Each view is one that the pool has been seen to write."""
+    runner = scheduler.tp_worker.model_runner
+    layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
+    if any(layer.attn_type == AttentionType.ENCODER_ONLY for layer in layers):
+        raise refusal("an encoder keeps no attention cache")
+    pool = runner.token_to_kv_pool
+    if type(pool) is not SWAKVPool:
+        indices = {pool.start_layer + index: index for index in range(pool.layer_num)}
+        return [Cache(pool, _group(pool, indices), None)]
+    full, sliding = (
+        {layer: index for layer, (index, slides) in pool.layers_mapping.items() if slides == wanted}
+        for wanted in (False, True)
+    )
+    windows = [layer.sliding_window_size for layer in layers if layer.layer_id in sliding]
+    if not full or min(windows, default=0) <= 0:
+        raise refusal("it cannot follow chunked attention, or a model whose every layer slides")
+    window = min(max(windows), scheduler.sliding_window_size)
+    return [
+        Cache(pool.full_kv_pool, _group(pool.full_kv_pool, full), None),
+        Cache(
+            pool.swa_kv_pool, _group(pool.swa_kv_pool, sliding, window=window), pool.full_to_swa_index_mapping
+        ),
+    ]

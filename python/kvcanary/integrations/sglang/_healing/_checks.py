@@ -1,0 +1,171 @@
+"""One rank's checks: around each forward, and of what requests take from the cache or leave in it."""
+
+import contextlib
+from collections import Counter, deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
+
+from kvcanary.engine._rank import Check, Load, Prefix, RankGuard
+from kvcanary.engine._report import Report
+from kvcanary.engine._settings import Settings
+from kvcanary.engine._twins import Twins
+from kvcanary.integrations.sglang._healing._batches import Batches
+from kvcanary.integrations.sglang._healing._caches import read_caches
+
+_TABLE_CELLS_PER_AUDIT = 2**24
+
+
+@dataclass
+class Holding:
+    """The slots that a request held at one moment. Its row in SGLang's table is rewritten at once."""
+
+    request: Any
+    prefix: Prefix
+    published: int
+    """How many of its positions the tree had."""
+
+
+@dataclass
+class Result:
+    report: Report | None
+    holdings: Sequence[Holding] = ()
+    clears: bool = False
+    """Whether, if it is clean, it vouches for all that those requests had read."""
+    step: int = 0
+
+
+def _twins(scheduler: Any) -> Twins | None:
+    """Only where this rank has all the embeddings, and they are all that a prompt can bring."""
+    model = scheduler.tp_worker.model_runner.model
+    tables = [module for module in model.modules() if type(module) is VocabParallelEmbedding]
+    # Without the radix cache, a prompt may be embeddings.
+    if not tables or tables[0].tp_size > 1 or scheduler.disable_radix_cache:
+        return None
+    if (
+        scheduler.model_config.is_multimodal
+        or type(getattr(tables[0], "weight", None)) is not torch.nn.Parameter
+    ):
+        return None
+    return Twins(lambda: tables[0].weight)
+
+
+class Checks:
+    """They run on the stream of the forwards, in order. The scheduler's own stream may be ahead of it."""
+
+    def __init__(self, scheduler: Any, settings: Settings, rank: int) -> None:
+        self._scheduler, self._table = scheduler, scheduler.req_to_token_pool.req_to_token
+        self.caches, twins = read_caches(scheduler), _twins(scheduler)
+        groups = [cache.group for cache in self.caches]
+        self.rank = RankGuard(groups, rank=rank, scrub_period=settings.scrub_period, twins=twins)
+        self.batches = Batches(scheduler, self.caches)
+        self.nbytes = self.rank.nbytes + self.batches.nbytes
+        self.unguarded = [] if twins else ["a store that is skipped in every layer"]
+        if scheduler.draft_worker is not None and not scheduler.spec_algorithm.is_ngram():
+            self.unguarded.insert(0, "the drafter's layers")
+        self._on_gpu = self.rank.device.type == "cuda"
+        if self._on_gpu:
+            torch.cuda.synchronize(self.rank.device)
+        self.counts: Counter[str] = Counter()
+        self.exits: list[Holding] = []
+        self.hits: list[Holding] = []
+        self.loads: list[Load] = []
+        """Pages with no records, which land during the next forward."""
+        self._pending: deque[tuple[Check, Sequence[Holding], bool]] = deque()
+        self._described: Any = None
+        self._open: Check | None = None
+        self._unjoined: Check | None = None
+        self._is_fenced = True
+
+    def holdings(self) -> Iterator[Holding]:
+        """All that wait for an audit, or for its result."""
+        for _, holdings, _ in self._pending:
+            yield from holdings
+        yield from self.exits + self.hits
+
+    def prefix(self, request: Any, slots: torch.Tensor, tokens: Sequence[int] = ()) -> Prefix:
+        tables = [cache.slots_of(slots) for cache in self.caches]
+        return Prefix(request.rid, tables, len(slots), self.batches.identity_of(request), tokens=tokens)
+
+    def holding(self, request: Any, hit: int = 0) -> Holding:
+        """All that has been computed for it, or is being. With `hit`, that many positions and their tokens."""
+        slots = self._table[request.kv.req_pool_idx, : hit or request.kv.kv_committed_len].clone()
+        prefix = self.prefix(request, slots, request.full_untruncated_fill_ids[:hit])
+        return Holding(request, prefix, request.kv.cache_protected_len)
+
+    def begin(self, batch: Any, inputs: Any, arrivals: Sequence[Any]) -> None:
+        self.join()
+        if arrivals:
+            self.batches.admit(arrivals)
+        self._described = self.batches.names(batch), self.batches.describe(inputs), None
+        self._open = None if self.loads else self.rank.begin(*self._described)
+
+    def end(self) -> None:
+        if self._open is None:
+            self._pending += [(self.rank.adopt(load), (), False) for load in self.loads]
+            self.loads.clear()
+            self._open = self.rank.begin(*self._described)
+        self._unjoined, self._open = self._open.end(), None
+        self._pending.append((self._unjoined, (), False))
+        self._is_fenced = False
+        self.counts["steps"] += 1
+
+    def join(self) -> None:
+        """On the stream of the forwards. Until then, the last step's bytes are hashed beside the sampling."""
+        if self._unjoined is not None:
+            self._unjoined.done()
+            self._unjoined = None
+
+    @contextlib.contextmanager
+    def in_turn(self) -> Iterator[None]:
+        """What runs inside comes after all that either stream has been given."""
+        forwards = self._scheduler.forward_stream
+        if self._on_gpu:
+            forwards.wait_stream(torch.cuda.current_stream(self.rank.device))
+        with torch.cuda.stream(forwards) if self._on_gpu else contextlib.nullcontext():
+            self.join()
+            yield
+
+    def fence(self) -> None:
+        """Before the scheduler rewrites tables that a step in flight reads. It does not wait for our kernels."""
+        if self._is_fenced:
+            return
+        with self.in_turn():
+            self._is_fenced = True
+        if self._on_gpu:
+            self._scheduler.wait_for_launched_forward()
+
+    def send_audits(self) -> None:
+        """Before anything can write to slots that have been given up."""
+        if self.exits:
+            self.counts["exits_audited"] += len(self.exits)
+            self.audit(self.exits, clears=True)
+        if self.hits:
+            self.counts["hits_audited"] += len(self.hits)
+            self.audit(self.hits, clears=False)
+        self.exits, self.hits = [], []
+
+    def audit(self, holdings: Sequence[Holding], *, clears: bool) -> None:
+        waiting = sorted(holdings, key=lambda holding: -holding.prefix.length)
+        with self.in_turn():
+            while waiting and (longest := waiting[0].prefix.length):
+                count = max(_TABLE_CELLS_PER_AUDIT // longest, 1)
+                part, waiting = waiting[:count], waiting[count:]
+                self._pending.append((self.rank.audit([each.prefix for each in part]), part, clears))
+
+    def results(self, through: int | None = None) -> list[Result]:
+        """Waits for the checks up to that one, or for all."""
+        results = []
+        while self._pending and (through is None or self._pending[0][0].step <= through):
+            check, holdings, clears = self._pending.popleft()
+            results.append(Result(check.report(counts=clears), holdings, clears, check.step))
+        return results
+
+    def follow_move(self, index: int, target: torch.Tensor, source: torch.Tensor) -> None:
+        """SGLang pads both lists with slot 0."""
+        self.join()
+        padding = (target == 0) | (source == 0)
+        self.rank.guards[index].copy_slots(source.masked_fill(padding, -1), target.masked_fill(padding, -1))

@@ -1,0 +1,66 @@
+"""Start-up. Two classes are patched; all else is hooked on each scheduler's own objects."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+from kvcanary.engine._events import Events, show_logs
+from kvcanary.engine._settings import Settings, read_settings
+from kvcanary.integrations.sglang._healing._support import METHODS, SUPPORT, check_options, check_scheduler
+
+# Of the cache's bytes, by the size of its elements: records, and the prompts that they are compared with.
+_ROOM = {1: 0.025, 2: 0.015}
+
+
+def install() -> None:
+    show_logs()
+    SUPPORT.check_methods(METHODS)
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.mem_cache.kv_cache_configurator import KVCacheConfigurator
+
+    if not hasattr(Scheduler, "kvcanary"):
+        Scheduler.kvcanary = None
+        Scheduler.__init__ = _starting(Scheduler.__init__)
+        KVCacheConfigurator.config_from_budget = _leaving_room(KVCacheConfigurator.config_from_budget)
+
+
+def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)
+    def config_from_budget(configurator: Any, budget_bytes: int, **options: Any) -> Any:
+        if read_settings() is not None:
+            budget_bytes = int(budget_bytes / (1 + _ROOM[min(configurator.kv_cache_dtype.itemsize, 2)]))
+        return original(configurator, budget_bytes, **options)
+
+    return config_from_budget
+
+
+def _starting(original: Callable[..., None]) -> Callable[..., None]:
+    @functools.wraps(original)
+    def initialize(scheduler: Any, *args: Any, **kwargs: Any) -> None:
+        if (settings := read_settings()) is None:
+            original(scheduler, *args, **kwargs)
+            return
+        with SUPPORT.refusing_moved_names():
+            check_options()
+        original(scheduler, *args, **kwargs)
+        with SUPPORT.refusing_moved_names():
+            check_scheduler(scheduler)
+            _start(scheduler, settings)
+
+    return initialize
+
+
+def _start(scheduler: Any, settings: Settings) -> None:
+    from kvcanary.integrations.sglang._healing._checks import Checks
+    from kvcanary.integrations.sglang._healing._ranks import Ranks
+    from kvcanary.integrations.sglang._healing._scheduler import SchedulerGuard
+
+    ranks = Ranks(scheduler.tp_cpu_group)
+    events = Events("SGLang", settings.log_path, speaks=ranks.own == 0)
+    checks = Checks(scheduler, settings, ranks.own)
+    scheduler.kvcanary = SchedulerGuard(scheduler, checks, ranks, settings.mode, events)
+    unguarded = list(checks.unguarded)
+    if scheduler.enable_hicache_storage:
+        unguarded.append("pages on their way through HiCache's storage, which are taken as they come")
+    layers = [layer for group in checks.rank.groups for layer in group.layers]
+    events.started(settings.mode, layers, unguarded, checks.nbytes, ranks.count)

@@ -1,0 +1,21 @@
+"""Tests of `KVCANARY=` in a real SGLang, on its GPU if there is one. ci/engines installs it and switches them on."""
+
+import os
+import signal
+
+import pytest
+
+if os.environ.get("KVCANARY_SGLANG_TESTS") == "1":
+    from sglang_engine.environment import ENVIRONMENT
+
+    os.environ.update(ENVIRONMENT)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+else:
+    collect_ignore_glob = ["*"]
+
+
+@pytest.fixture(scope="session")
+def models(tmp_path_factory):
+    from tiny_models import Models
+
+    return Models(tmp_path_factory.mktemp("models"))

@@ -1,0 +1,207 @@
+"""An SGLang scheduler whose own event loop a test turns by hand. promises.py describes the interface."""
+
+import contextlib
+import itertools
+import json
+import multiprocessing
+import os
+import tempfile
+from array import array
+from pathlib import Path
+from unittest import mock
+
+from promises import PAGE, Answer
+from sglang_engine import rank
+from sglang_engine.environment import OPTIONS
+
+
+class Engine:
+    can_retire = False
+
+    def __init__(self, model, mode, *, scrub=True, overlap=True, core="rust", environment=None, **options):
+        from sglang.srt.server_args import PortArgs, ServerArgs
+
+        defaults = {
+            "dtype": "float32",
+            "context_length": 512,
+            "max_running_requests": 8,
+            "page_size": PAGE,
+            "max_total_tokens": 64 * PAGE,
+            "skip_tokenizer_init": True,
+            "disable_overlap_schedule": not overlap,
+            "random_seed": 0,
+        }
+        with contextlib.ExitStack() as stack:
+            self.folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+            variables = {
+                "KVCANARY": mode,
+                "KVCANARY_LOG": str(self.folder / "events.jsonl"),
+                # torch's default rendezvous, a TCP store, listens on every interface.
+                "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{self.folder}/rendezvous",
+                "SGLANG_UNIFIED_RADIX_TREE_CORE_BACKEND": core,
+            }
+            stack.enter_context(mock.patch.dict(os.environ, variables | (environment or {})))
+            stack.callback(rank.forget_process_state)
+            if not scrub:
+                stack.enter_context(mock.patch("kvcanary.engine._rank._default_period", return_value=None))
+            arguments = ServerArgs(model_path=model, **OPTIONS | defaults | options)
+            arguments.resolve_once()
+            ports = PortArgs.init_new(arguments)
+            for other in range(1, arguments.tp_size):
+                process = multiprocessing.get_context("spawn").Process(
+                    target=rank.serve, args=(arguments, ports, other)
+                )
+                process.start()
+                stack.callback(lambda process=process: (process.kill(), process.join()))
+            self.scheduler = rank.make_scheduler(arguments, ports, 0)
+            self._inbox, self._outbox = [], []
+            self._connect(stack)
+            self._stack = stack.pop_all()
+        self._serial, self._seeds = itertools.count(), itertools.count()
+        self._ids, self._tables, self._owed = {}, {}, {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, kind, *_):
+        with self._stack:
+            if kind is None:
+                self.rest()
+
+    def _connect(self, stack):
+        """In the place of the sockets to SGLang's other processes."""
+
+        def receive(_):
+            self.scheduler.gracefully_exit = True
+            received, self._inbox = self._inbox, []
+            return received
+
+        channels = self.scheduler.ipc_channels
+        stack.enter_context(mock.patch.object(type(self.scheduler.request_receiver), "_pull_raw_reqs", receive))
+        for sender in (channels.send_to_tokenizer, channels.send_to_detokenizer):
+            sender.send_output = lambda output, *_: self._outbox.append(output)
+        stack.enter_context(mock.patch.object(type(self.scheduler), "send_control_output"))
+
+    def send(self, message):
+        self._inbox.append(message)
+
+    def turn(self):
+        """Returns what the scheduler has sent."""
+        self.scheduler.gracefully_exit = False
+        self.scheduler.run_event_loop()
+        sent, self._outbox = self._outbox, []
+        return sent
+
+    def rest(self, turns=3):
+        """While it is idle, SGLang checks that no slot has been lost."""
+        for _ in range(turns):
+            self.turn()
+
+    def submit(self, name, tokens, new_tokens, *, extras=None, **sampling):
+        from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
+        from sglang.srt.sampling.sampling_params import SamplingParams
+
+        parameters = SamplingParams(max_new_tokens=new_tokens, **{"temperature": 0} | sampling)
+        parameters.normalize(self.scheduler.tokenizer)
+        fields = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
+        fields |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": True}
+        self._ids[name] = rid = f"{next(self._serial)}/{name}"
+        self.send(
+            TokenizedGenerateReqInput(
+                rid=rid, input_ids=array("q", tokens), sampling_params=parameters, **fields | (extras or {})
+            )
+        )
+        self._owed[rid] = answer = Answer()
+        answer.logprobs, answer.ended = [], False
+        return answer
+
+    def step(self, turn=0):
+        """One turn, whose outputs go to the Answers that `submit` has given."""
+        from sglang.srt.managers.io_struct import AbortReq, BatchTokenIDOutput
+
+        for output in self.turn():
+            if isinstance(output, AbortReq):
+                self._end(output.rid, output.finished_reason or {"type": "abort"})
+            elif isinstance(output, BatchTokenIDOutput):
+                for index, rid in enumerate(output.rids):
+                    self._take(self._owed[rid], output, index, turn)
+                    if output.finished_reasons[index]:
+                        self._end(rid, output.finished_reasons[index])
+        self._remember_tables()
+
+    def _take(self, answer, output, index, turn):
+        start, end = output.output_ids_offsets[index : index + 2]
+        answer.tokens += output.output_ids_flat[start:end]
+        answer.turns += [turn] * (end - start)
+        if output.output_token_logprobs_val:
+            answer.logprobs += output.output_token_logprobs_val[index]
+        if output.request_stats and (stats := output.request_stats[index]):
+            answer.cached = stats.cached_tokens
+        if output.beam_search_output and (beams := output.beam_search_output[index]):
+            answer.beams = beams
+
+    def _end(self, rid, reason):
+        answer = self._owed.pop(rid)
+        answer.ended, answer.failed = True, reason.get("status_code") == 500
+
+    def generate(self, prompts, new_tokens, *, stop_token=None, each_turn=None, extras=None, **sampling):
+        """`extras` has, by name, more fields of a request, such as its salt."""
+        sampling |= {"ignore_eos": True} if stop_token is None else {"stop_token_ids": [stop_token]}
+        answers = {
+            name: self.submit(name, tokens, new_tokens, extras=(extras or {}).get(name), **sampling)
+            for name, tokens in prompts.items()
+        }
+        for turn in range(2000):
+            self.step(turn)
+            if not self._owed and not self.scheduler.inflight_steps:
+                return answers
+            if each_turn:
+                each_turn()
+        raise AssertionError("the engine makes no progress")
+
+    def request(self, name):
+        """If it holds slots."""
+        lists = self.scheduler.request_lists().values()
+        found = (each for requests in lists for each in requests if each.rid == self._ids[name])
+        return next((each for each in found if each.kv.holds_kv), None)
+
+    def _remember_tables(self):
+        pool = self.scheduler.tp_worker.model_runner.token_to_kv_pool
+        for rid in self._owed:
+            if request := self.request(name := rid.split("/")[1]):
+                row = self.scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
+                slots = row[: request.kv.kv_committed_len]
+                window = getattr(pool, "full_to_swa_index_mapping", None)
+                self._tables[name] = slots.tolist(), window is not None and window[slots].tolist()
+
+    def computed(self, name):
+        return request.kv.kv_committed_len if (request := self.request(name)) else 0
+
+    def page(self, name, position, group=0):
+        return self._tables[name][group][position] // PAGE
+
+    def overwrite(self, page, *, group=0, rank=0):
+        from sglang.srt.managers.io_struct import RpcReqInput
+
+        place = {"page": page, "group": group, "seed": next(self._seeds)}
+        if rank == 0:
+            return self.scheduler.overwrite(0, **place)
+        return self.send(RpcReqInput(method="overwrite", parameters={"target": rank, **place}))
+
+    def spoil_row(self, page, *, group=0):
+        rank.spoil_row(self.scheduler, page, group)
+
+    def abort(self, name):
+        from sglang.srt.managers.io_struct import AbortReq
+
+        self.send(AbortReq(rid=self._ids[name]))
+
+    def break_guard(self):
+        return mock.patch("kvcanary.engine._rank.RankGuard.begin", side_effect=ZeroDivisionError("ours"))
+
+    def stats(self):
+        return self.scheduler.kvcanary.findings.stats()
+
+    def events(self, kind):
+        lines = map(json.loads, (self.folder / "events.jsonl").read_text().splitlines())
+        return [line for line in lines if line["event"] == kind]

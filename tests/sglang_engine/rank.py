@@ -1,0 +1,64 @@
+"""One rank's real Scheduler in this process, with ways to damage its cache."""
+
+import os
+from unittest import mock
+
+import torch
+
+from promises import PAGE
+
+
+def _buffers(scheduler, group):
+    if torch.cuda.is_available():
+        torch.cuda.synchronize()
+    pool = scheduler.tp_worker.model_runner.token_to_kv_pool
+    if hasattr(pool, "swa_kv_pool"):
+        pool = (pool.full_kv_pool, pool.swa_kv_pool)[group]
+    buffers = pool.kv_buffer if hasattr(pool, "kv_buffer") else pool.v_buffer + pool.k_buffer
+    return [buffer.view(pool.dtype) for buffer in buffers]
+
+
+@torch.inference_mode()
+def overwrite(scheduler, page, group, seed):
+    """Returns what undoes it."""
+    pages = [buffer[page * PAGE : (page + 1) * PAGE] for buffer in _buffers(scheduler, group)]
+    before, generator = [each.clone() for each in pages], torch.Generator().manual_seed(seed)
+    for each in pages:
+        each.copy_(torch.randn(each.shape, generator=generator) * 8)
+    return torch.inference_mode()(lambda: [each.copy_(old) for each, old in zip(pages, before, strict=True)])
+
+
+@torch.inference_mode()
+def spoil_row(scheduler, page, group):
+    _buffers(scheduler, group)[0][(page + 1) * PAGE - 1, -1, -8:] = 3e4
+
+
+def make_scheduler(arguments, ports, rank):
+    # A plugin is loaded once in a process, so it is on for that. Each scheduler then reads its own mode.
+    with mock.patch.dict(os.environ, KVCANARY="heal"):
+        from sglang.srt.plugins import load_plugins
+
+        load_plugins()
+    from sglang.srt.managers.scheduler import Scheduler
+    from sglang.srt.runtime_context import SpawnRanks, publish
+
+    publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=rank))
+    scheduler = Scheduler(arguments, ports)
+    # SGLang's remote calls name a method of the scheduler.
+    scheduler.overwrite = lambda target, **place: target == rank and overwrite(scheduler, **place)
+    return scheduler
+
+
+def serve(arguments, ports, rank):
+    make_scheduler(arguments, ports, rank).run_event_loop()
+
+
+def forget_process_state():
+    """SGLang expects one scheduler in a process's life."""
+    from sglang.srt import distributed, runtime_context
+    from sglang.srt.distributed import bootstrap
+
+    distributed.destroy_model_parallel()
+    distributed.destroy_distributed_environment()
+    bootstrap._PARALLEL_INITIALISED = False
+    runtime_context.reset_context()
