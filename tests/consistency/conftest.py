@@ -10,6 +10,7 @@ from kvcanary.consistency import Options, _http, build_scenarios, connect, run
 def _isolated(monkeypatch):
     monkeypatch.setattr(_http, "FIRST_PAUSE", 0.001)
     monkeypatch.delenv("KVCANARY_API_KEY", raising=False)
+    monkeypatch.delenv("KVCANARY_ADMIN_API_KEY", raising=False)
     # No test uses TLS, and loading the certificate bundle would be much of each one's time.
     monkeypatch.delenv("SSL_CERT_FILE", raising=False)
     monkeypatch.setenv("SSL_CERT_DIR", str(Path(__file__).parent))

@@ -39,6 +39,7 @@ def test_consistent():
     assert [rows["cold"][0], rows["cold"][-1]] == ["0/8", "floor"]
     assert [*rows["prefill-hit"][:2], rows["prefill-hit"][-1]] == ["8/8", "64", "ok"]
     assert rows["CONSISTENT:"][0] == "288"
+    assert "not what its cache held before; `kvcanary probe`" in " ".join(rows["tested:"])
 
 
 def test_inconsistent():
@@ -60,6 +61,7 @@ def test_json_holds_the_options_and_every_token():
     result = invoke(ToyEngine(), "--flush", "--json", "--max-kl=0.5", "--batch-size=1", *flags)
     report = json.loads(result.stdout)
     assert report["format_version"] == 1
+    assert "kvcanary probe" in report["tested"]
     assert report["settings"]["rule"] == "MambaRule(chunk_size=64, track_interval=4)"
     assert report["settings"]["options"]["interleave"] is True
     assert report["settings"]["limits"]["max_kl"] == 0.5
@@ -80,7 +82,6 @@ def test_prompts_come_from_the_file(tmp_path):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ([], "Pass --flush"),
         (["--flush", "--prompts=absent.txt"], "absent.txt: No such file"),
         (["--flush", "--plot=absent/gaps.png"], "cannot write"),
         (["--flush", "--plot=gaps.txt"], "ends in .png"),
@@ -94,6 +95,34 @@ def test_usage_errors_come_before_any_request(arguments, message):
     result = invoke(engine, *arguments)
     assert (result.exit_code, engine.requests) == (2, [])
     assert message in result.output
+
+
+def test_only_a_server_that_is_flushed_needs_consent():
+    assert invoke(ToyEngine("llama.cpp")).exit_code == 0
+    engine = ToyEngine()
+    result = invoke(engine)
+    assert (result.exit_code, engine.events) == (2, [])
+    assert "`kvcanary probe` does neither. Pass --flush" in result.stderr
+
+
+@pytest.mark.parametrize(("given", "tokens"), [([], 8), (["--max-new-tokens=32"], 32)])
+def test_quick_sets_the_sizes_that_were_not_given(given, tokens):
+    with serve(ToyEngine()) as url:
+        result = CliRunner().invoke(app, ["check", url, "--flush", "--json", "--quick", *given])
+    assert result.exit_code == 0, result.output
+    turns = json.loads(result.stdout)["scenarios"][0]["turns"]
+    assert (len(turns), len(turns[0]["input_ids"]), len(turns[0]["output_ids"])) == (8, 24, tokens)
+
+
+@pytest.mark.parametrize(
+    ("make", "flags", "status"), [(ToyEngine, [], 0), (ToyEngine, ["--json"], 0), (faulty, [], 1)]
+)
+def test_a_reader_that_has_gone_does_not_change_the_status(monkeypatch, make, flags, status):
+    reader, writer = os.pipe()
+    os.close(reader)
+    with serve(make()) as url, open(writer, "w") as pipe:
+        monkeypatch.setattr(sys, "stdout", pipe)
+        assert app(["check", url, "--flush", *SMALL, *flags], standalone_mode=False) == status
 
 
 def test_there_is_no_default_url():
@@ -138,7 +167,8 @@ def test_text_from_the_server_stays_text():
 def test_plot(check, tmp_path):
     assert invoke(faulty(), "--flush", "--plot", tmp_path / "gaps.png").exit_code == 1
     assert (tmp_path / "gaps.png").read_bytes().startswith(b"\x89PNG")
-    panels = draw(check(faulty())).axes
+    report = check(faulty())
+    panels = draw("title", report.scenarios, report.bounds, report.floor).axes
     dots = [[len(dots.get_offsets()) for dots in panel.collections] for panel in panels[:2]]
     assert dots == [[64, 0, 0], [0, 56, 8]]
 
@@ -154,7 +184,7 @@ def test_the_question_on_a_terminal(monkeypatch, answer, agreed):
         if agreed:
             assert ask_to_flush("http://127.0.0.1:1") is True
         else:
-            with pytest.raises(ValueError, match="nothing was sent"):
+            with pytest.raises(ValueError, match="nothing was flushed"):
                 ask_to_flush("http://127.0.0.1:1")
 
 

@@ -24,6 +24,12 @@ def trickle(stream):
         time.sleep(0.01)
 
 
+def keep_processing(stream):
+    for _ in range(2000):
+        stream.write(b"HTTP/1.1 102 Processing\r\n\r\n")
+        time.sleep(0.01)
+
+
 def replace_reply(path, reply):
     return lambda request, answer: reply if request.path.startswith(path) else answer(request)
 
@@ -51,7 +57,9 @@ def test_failures_are_named_and_retries_are_bounded(check, reply, message, attem
 
 
 @pytest.mark.parametrize(
-    "reply", [trickle, lambda stream: threading.Event().wait(20)], ids=["slow", "silent"]
+    "reply",
+    [trickle, keep_processing, lambda stream: threading.Event().wait(20)],
+    ids=["slow", "processing", "silent"],
 )
 def test_time_out(check, reply):
     start = time.monotonic()
@@ -151,11 +159,17 @@ def test_dialect_model_and_page_size_can_be_given():
             connect(url, flush=True, model="c")
 
 
-def test_nothing_is_sent_without_consent_or_to_a_malformed_url():
+@pytest.mark.parametrize("dialect", ["sglang", "vllm"])
+def test_without_consent_only_the_kind_of_server_is_asked(dialect):
+    engine = ToyEngine(dialect)
+    with serve(engine) as url, pytest.raises(ValueError, match="flush: expected True"):
+        connect(url, flush=False)
+    assert [request.path for request in engine.requests] == ["/v1/models"]
+
+
+def test_nothing_is_sent_to_a_malformed_url():
     engine = ToyEngine()
     with serve(engine) as url:
-        with pytest.raises(ValueError, match="flush: expected True"):
-            connect(url, flush=False)
         for bad in ("", url.removeprefix("http://"), url.replace("http", "ftp"), "http://", f"{url}x"):
             with pytest.raises(ValueError, match="URL: expected http://HOST:PORT"):
                 connect(bad, flush=True)
@@ -196,6 +210,15 @@ def test_loopback_traffic_skips_a_proxy(check, monkeypatch):
             monkeypatch.delenv(name, raising=False)
         assert check(ToyEngine())
     assert seen == []
+
+
+@pytest.mark.parametrize("value", ["ftp://me:secret@127.0.0.1:1", "http://me:secret@127.0.0.1:port"])
+def test_a_bad_proxy_variable_is_named_and_not_shown(monkeypatch, value):
+    monkeypatch.setenv("https_proxy", value)
+    monkeypatch.setenv("no_proxy", "")
+    with serve(ToyEngine()) as url, pytest.raises(ValueError, match=r"proxy settings.*https_proxy") as caught:
+        connect(url.replace("http", "https"), flush=True)
+    assert "secret" not in str(caught.value)
 
 
 def test_a_refused_prompt_is_named(check):

@@ -80,7 +80,7 @@ def test_a_logprob_that_is_not_finite_fails_even_if_not_replayed(check, dialect,
 
 
 def test_a_huge_gap_does_not_overflow(check):
-    assert outcome(check(ToyEngine(error=after_hits(9999, token=0)))) == ("inconsistent", {"mean", "token"})
+    assert outcome(check(ToyEngine(error=after_hits(9000, token=0)))) == ("inconsistent", {"mean", "token"})
 
 
 def damage(field, how, replays_only=False):

@@ -29,6 +29,7 @@ class ToyEngine:
     caching: bool = True
     flushes: bool = True
     last_token_cached: bool = False
+    caches_output: bool = True
     bos: bool = False
     scales_by_temperature: bool = False
     info: dict = field(default_factory=dict)
@@ -64,6 +65,7 @@ class ToyEngine:
                 ("sglang", "/detokenize"): self._detokenize,
                 ("sglang", "/flush_cache"): lambda _: self._flush("Cache flushed."),
                 ("sglang", "/generate"): self._sglang,
+                ("vllm", "/server_info"): lambda _: {"vllm_config": self.info},
                 ("vllm", "/reset_prefix_cache"): lambda _: self._flush({"success": True}),
                 ("vllm", "/v1/completions"): self._vllm,
                 ("llama.cpp", "/completion"): self._llama_cpp,
@@ -95,7 +97,8 @@ class ToyEngine:
             value -= self.error(cached, index) if self.error else 0
             logprobs.append(-8.5 if self.scales_by_temperature and temperature > 1 else value)
             output.append(token)
-        self._store(ids + (output if self.last_token_cached else output[:-1]))
+        computed = output if self.last_token_cached else output[:-1]
+        self._store(ids + computed if self.caches_output else ids)
         self.events.append("generate" if new_tokens else "seed")
         if new_tokens:
             self.generated.append(Generated(ids, output, cached))
@@ -108,6 +111,8 @@ class ToyEngine:
 
     def _sglang(self, body):
         ids, sampling = body["input_ids"], body["sampling_params"]
+        if isinstance(ids[0], list):
+            return [self._sglang({**body, "input_ids": each}) for each in ids]
         if body.get("logprob_start_len") == 0:
             entries = [[value, token, None] for value, token in zip(self._replay(ids), ids, strict=True)]
             return {"output_ids": [], "meta_info": {"input_token_logprobs": entries, "cached_tokens": 0}}

@@ -32,8 +32,8 @@ def shortened(path, text):
 def record(monkeypatch):
     exchanges, exchange = [], Http._exchange
 
-    def recording_exchange(self, method, path, body):
-        status, content = exchange(self, method, path, body)
+    def recording_exchange(self, method, path, body, key):
+        status, content = exchange(self, method, path, body, key)
         reply = shortened(path, content.decode())
         exchanges.append({"path": path, "request": body, "status": status, "reply": reply})
         return status, content

@@ -1,33 +1,13 @@
-"""`kvcanary check` against real servers. KVCANARY_HEALTHY_RUNS repeats the healthy runs with new seeds."""
+"""`kvcanary check` against real SGLang and llama.cpp servers."""
 
 import json
-import os
-import subprocess
-import sys
 
 import httpx
 import pytest
 
+from engines.checking import SEEDS, assert_consistent, check
 from engines.faults import PAGE_SIZE, corruptible_sglang
-from engines.servers import llama_cpp_server
-
-SMALL = ("--groups=2", "--prompt-tokens=16", "--max-new-tokens=8", "--timeout=600")
-SEEDS = range(1, int(os.environ.get("KVCANARY_HEALTHY_RUNS", "1")) + 1)
-
-
-def check(server, *arguments, key=""):
-    command = [sys.executable, "-m", "kvcanary", "check", server.url, "--flush", "--json", *SMALL, *arguments]
-    return subprocess.run(
-        command, capture_output=True, text=True, env={**os.environ, "KVCANARY_API_KEY": key}
-    )
-
-
-def assert_consistent(result, dialect):
-    assert result.returncode == 0, result.stderr or json.loads(result.stdout)["findings"]
-    report = json.loads(result.stdout)
-    assert report["settings"]["dialect"] == dialect
-    assert report["notes"] == []
-    return report
+from engines.servers import engines_folder, llama_cpp_server, sglang_server
 
 
 @pytest.fixture(scope="class")
@@ -47,6 +27,9 @@ class TestSGLang:
     def test_healthy(self, sglang, seed):
         report = assert_consistent(check(sglang[0], f"--seed={seed}"), "sglang")
         assert report["settings"]["rule"].startswith(f"RadixRule(page_size={PAGE_SIZE},")
+
+    def test_a_batch_as_one_request(self, sglang):
+        assert_consistent(check(sglang[0], "--batched", "--scenario=decode-hit"), "sglang")
 
     def test_corrupt_pages(self, sglang):
         server, fault = sglang
@@ -70,6 +53,16 @@ class TestSGLang:
         assert httpx.post(f"{sglang[0].url}/flush_cache", timeout=60).status_code == 200
 
 
+def test_sglang_with_a_second_key_for_the_flush():
+    flags = ("--dtype=float32", "--sleep-on-idle", "--api-key=open-sesame", "--admin-api-key=open-barley")
+    with sglang_server(*flags) as server:
+        result = check(server, key="open-sesame")
+        assert result.returncode == 2
+        assert "KVCANARY_ADMIN_API_KEY" in result.stderr
+        result = check(server, "--scenario=prefill-hit", key="open-sesame", admin_key="open-barley")
+    assert_consistent(result, "sglang")
+
+
 def test_a_quieter_server_shows_a_fault_that_bfloat16_noise_hides():
     with corruptible_sglang("--dtype=float32", "--page-size=1") as (server, fault):
         assert_consistent(check(server), "sglang")
@@ -80,10 +73,25 @@ def test_a_quieter_server_shows_a_fault_that_bfloat16_noise_hides():
 class TestLlamaCpp:
     @pytest.mark.parametrize("seed", SEEDS)
     def test_healthy(self, llama_cpp, seed):
-        assert_consistent(check(llama_cpp, f"--seed={seed}", key="open-sesame"), "llama.cpp")
+        assert_consistent(check(llama_cpp, f"--seed={seed}", key="open-sesame", flush=False), "llama.cpp")
 
     def test_a_wrong_key(self, llama_cpp):
         result = check(llama_cpp, key="open-barley")
         assert result.returncode == 2
         assert "refused the API key" in result.stderr
         assert "barley" not in result.stderr + result.stdout
+
+
+def test_llama_cpp_with_a_draft_model():
+    draft = (
+        "--spec-type",
+        "draft-simple",
+        "--model-draft",
+        engines_folder() / "model.gguf",
+        "--draft-p-min",
+        "0",
+    )
+    with llama_cpp_server(*draft) as server:
+        result = check(server, "--scenario=prefill-hit", "--groups=4", "--max-new-tokens=4")
+    assert result.returncode == 0, result.stderr or json.loads(result.stdout)["findings"]
+    assert "drafted tokens have no logprob" in json.loads(result.stdout)["notes"][0]

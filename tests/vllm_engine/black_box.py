@@ -17,8 +17,10 @@ class Poison:
 
     @torch.inference_mode()
     def copy_block(self, source, target):
+        """Both count through the blocks of the last request."""
+        blocks = self.model_runner.block_tables.input_block_tables[0][0].tolist()
         for cache in self.model_runner.kv_caches:
-            cache[int(target)] = cache[int(source)]
+            cache[blocks[int(target)]] = cache[blocks[int(source)]]
 
     @torch.inference_mode()
     def fill_cache(self, value):

@@ -39,7 +39,11 @@ def _panel(title: str) -> Any:
 _server, _traffic, _verdict, _output = map(_panel, ("Server", "Traffic", "Verdict", "Output"))
 
 
+_QUICK = {"groups": 2, "prompt_tokens": 16, "max_new_tokens": 8}
+
+
 def check(
+    context: typer.Context,
     url: Annotated[str, typer.Argument(metavar="URL", help="The server, as http://HOST:PORT.")],
     flush: Annotated[bool, _server("Empty the server's cache without asking.", "--flush")] = False,
     dialect: Annotated[Dialect, _server("The kind of server.")] = Dialect.AUTO,
@@ -47,6 +51,9 @@ def check(
     page_size: Annotated[int | None, _server("Tokens in a cache page; detected by default.", min=1)] = None,
     timeout: Annotated[float, _server("Seconds for one attempt at a request.")] = 120.0,
     retries: Annotated[int, _server("Further attempts after a time-out or a 5xx.", min=0)] = 2,
+    quick: Annotated[
+        bool, _traffic("A first look: --groups 2 --prompt-tokens 16 --max-new-tokens 8.", "--quick")
+    ] = False,
     prompts: Annotated[
         Path | None, _traffic("JSON Lines (input_ids or text), or one prompt a line.", metavar="FILE")
     ] = None,
@@ -62,6 +69,7 @@ def check(
     temperature: Annotated[float, _traffic("Sampling temperature.")] = 1.0,
     batch_size: Annotated[int, _traffic("Requests in flight together.", min=1)] = 8,
     batch_delay: Annotated[float, _traffic("Seconds between batches.")] = 0.0,
+    batched: Annotated[bool, _traffic("Send each batch as one request (SGLang).", "--batched")] = False,
     interleave: Annotated[
         bool, _traffic("Send every first branch, then every second.", "--interleave")
     ] = False,
@@ -82,22 +90,30 @@ def check(
 ) -> None:
     """Check that a live server answers the same from its cache as without it.
 
+    It empties the cache first. For a server under traffic, or one that you suspect, use probe.
+
     Exit status: 0 consistent, 1 inconsistent, 2 error, 3 inconclusive.
     An API key is read from KVCANARY_API_KEY.
     """
     from kvcanary import consistency as c
 
     from . import _check_run
+    from ._verdict_output import progress_bar
+
+    def size(name: str, value: Any) -> Any:
+        source = context.get_parameter_source(name)
+        return _QUICK[name] if quick and source and source.name == "DEFAULT" else value
 
     def measure() -> c.Report:
         options = c.Options(
-            max_new_tokens=max_new_tokens,
+            max_new_tokens=size("max_new_tokens", max_new_tokens),
             temperature=temperature,
             batch_size=batch_size,
             batch_delay=batch_delay,
             replay_batch_size=replay_batch_size,
             replay_tokens=replay_tokens,
             interleave=interleave,
+            batched=batched,
         )
         limits = c.Limits(
             noise_factor=noise_factor,
@@ -107,9 +123,9 @@ def check(
             exact=exact,
         )
         given = None if prompts is None else c.read_prompts(prompts)
-        with c.connect(
+        with _check_run.connect_with_consent(
             url,
-            flush=flush or _check_run.ask_to_flush(url),
+            flush=flush,
             dialect=None if dialect is Dialect.AUTO else dialect.value,
             model=model,
             page_size=page_size,
@@ -119,10 +135,10 @@ def check(
             scenarios = c.build_scenarios(
                 server,
                 given,
-                groups=groups,
+                groups=size("groups", groups),
                 branches=branches,
                 turns=turns,
-                prompt_tokens=prompt_tokens,
+                prompt_tokens=size("prompt_tokens", prompt_tokens),
                 seed=seed,
             )
             if scenario:
@@ -133,7 +149,7 @@ def check(
                 Rule.MAMBA: c.MambaRule(mamba_chunk_size, mamba_track_interval),
                 Rule.LOOSE: c.LooseRule(),
             }
-            with _check_run.progress_bar() as progress:
+            with progress_bar() as progress:
                 return c.run(server, scenarios, options, limits, rule=rules[rule], progress=progress)
 
     raise typer.Exit(_check_run.conclude(measure, as_json=json, plot=plot))

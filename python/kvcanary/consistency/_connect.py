@@ -1,10 +1,9 @@
 """Opens a connection and finds out which kind of server answers."""
 
-import os
 from typing import Any
 
-from ._errors import ServerError, require_count
-from ._http import API_KEY_VARIABLE, Http
+from ._errors import FlushNotAgreed, ServerError, require_count
+from ._http import Http
 from ._llama_cpp import LlamaCpp
 from ._server import Server
 from ._sglang import SGLang
@@ -28,25 +27,28 @@ def connect(
 ) -> Server:
     """Connect to an SGLang, vLLM or llama.cpp server.
 
-    A check empties the server's cache many times, and `flush=True` agrees to that. `dialect` ("sglang",
-    "vllm" or "llama.cpp"), `model` and `page_size` are detected by default. `api_key` defaults to the
-    variable KVCANARY_API_KEY. `timeout` is in seconds, for each attempt at a request.
+    A check empties the server's cache many times, and `flush=True` agrees to that; only llama.cpp can be
+    checked without. `dialect` ("sglang", "vllm" or "llama.cpp"), `model` and `page_size` are detected by
+    default. `api_key` defaults to the variable KVCANARY_API_KEY. `timeout` is in seconds, for each attempt
+    at a request.
     """
-    if flush is not True:
-        raise ValueError(f"flush: expected True, as a check empties the server's cache, got {flush!r}")
     if dialect is not None and dialect not in _BY_DIALECT:
         raise ValueError(f"dialect: expected one of {', '.join(_BY_DIALECT)}, got {dialect!r}")
     if page_size is not None:
         require_count("page_size", page_size)
-    http = Http(url, os.environ.get(API_KEY_VARIABLE) if api_key is None else api_key, timeout, retries)
+    http = Http(url, api_key, timeout, retries)
     try:
-        card = _model_card(http, model)
+        card = model_card(http, model)
         kind = _BY_DIALECT[dialect] if dialect else _BY_OWNER.get(str(card.get("owned_by")))
         if kind is None:
             owner = http.quote(card.get("owned_by"))
             raise ServerError(
                 f"{http.url}: cannot tell the kind of server from its model's owner ({owner}); "
                 f"name the dialect: {', '.join(_BY_DIALECT)}"
+            )
+        if kind._needs_flush and flush is not True:
+            raise FlushNotAgreed(
+                f"flush: expected True, as a check empties the server's cache, got {flush!r}"
             )
         server = kind(http, card["id"])
         server._inspect(card, page_size)
@@ -56,7 +58,7 @@ def connect(
     return server
 
 
-def _model_card(http: Http, model: str | None) -> dict[str, Any]:
+def model_card(http: Http, model: str | None) -> dict[str, Any]:
     listing = http.get("/v1/models")
     entries = listing.get("data") if isinstance(listing, dict) else None
     if not isinstance(entries, list):

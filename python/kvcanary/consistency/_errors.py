@@ -21,6 +21,14 @@ class ServerError(Exception):
         self.report: Report | None = None
 
 
+class NonFinite(ServerError):
+    """The server could not write its reply, because a logprob was NaN."""
+
+
+class FlushNotAgreed(ValueError):
+    """This kind of server cannot be checked without emptying its cache."""
+
+
 class Interrupted(KeyboardInterrupt):
     """Ctrl-C stopped `run`. `report` has what was measured."""
 

@@ -1,5 +1,6 @@
 """llama.cpp's server. It has no prompt logprobs, and no flush that reaches its cache in host memory."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,13 +9,14 @@ from ._server import Generation, Ids, Server, count, logprob, optional_count, to
 
 # The server omits the logprob of a token that ends inside a UTF-8 character, and answers HTTP 500 when the
 # output is not UTF-8. Logprobs are taken before the samplers, so the grammar does not change them.
-_ASCII_ONLY = r"root ::= [ -~\n]*"
+ASCII_ONLY = r"root ::= [ -~\n]*"
 _FORCING_BIAS = 1000.0
 
 
 class LlamaCpp(Server):
     dialect = "llama.cpp"
     _replays_by_token = True
+    _needs_flush = False
     _no_hit_advice = "start llama.cpp with its prompt cache on (no --no-cache-prompt or --cache-ram 0)"
 
     def _inspect(self, card: dict[str, Any], page_size: int | None) -> None:
@@ -28,11 +30,11 @@ class LlamaCpp(Server):
         """Requests that must not use the cache say so themselves, with `cache_prompt`."""
 
     def _seed(self, ids: Ids) -> None:
-        self._post(ids, n_predict=0, cache_prompt=False, grammar=_ASCII_ONLY)
+        self._post(ids, n_predict=0, cache_prompt=False, grammar=ASCII_ONLY)
 
     def _generate(self, ids: Ids, new_tokens: int, temperature: float, *, cold: bool) -> Generation:
         fields = {"n_predict": new_tokens, "temperature": temperature, "samplers": ["temperature"]}
-        return self._read(self._post(ids, **fields, cache_prompt=not cold, grammar=_ASCII_ONLY))
+        return self._read(self._post(ids, **fields, cache_prompt=not cold, grammar=ASCII_ONLY))
 
     def _replay(self, ids: Ids, positions: Sequence[int]) -> dict[int, float]:
         found = {}
@@ -54,6 +56,10 @@ class LlamaCpp(Server):
             output = token_ids(reply.body["tokens"])
             entries = reply.body.get("completion_probabilities") or ()
             aligned = tuple(count(entry["id"]) for entry in entries) == output
-            logprobs = tuple(logprob(entry["logprob"]) for entry in entries) if aligned else ()
+            # A token from a step with a draft has a logprob of 0 that was never computed, and no top list.
+            scored = list(itertools.takewhile(lambda entry: entry.get("top_logprobs") != [], entries))
+            logprobs = tuple(logprob(entry["logprob"]) for entry in scored) if aligned else ()
             cached = optional_count((reply.body.get("timings") or {}).get("cache_n"))
-            return Generation(output, logprobs, cached, reply.retried)
+            return Generation(
+                output, logprobs, cached, reply.retried, drafted=0 < len(logprobs) < len(output)
+            )

@@ -20,6 +20,8 @@ class Options:
     """Tokens of each turn to replay where each costs a request of its own (llama.cpp)."""
     interleave: bool = False
     """Send the first branch of each group, then the second, and so on."""
+    batched: bool = False
+    """Send each batch as one request with many inputs (SGLang)."""
 
     def __post_init__(self) -> None:
         for name in ("max_new_tokens", "batch_size", "replay_batch_size", "replay_tokens"):

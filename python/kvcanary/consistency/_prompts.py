@@ -1,9 +1,11 @@
 """Reads a prompts file: JSON Lines or plain text, as editors and shells save them."""
 
 import codecs
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -29,8 +31,25 @@ def read_prompts(path: str | os.PathLike[str]) -> list[str | tuple[int, ...]]:
     Raises ValueError, naming the line, for a file that cannot be used.
     """
     path = Path(path)
-    try:
+    with _naming(path):
         return _parse(_decode(_read(path)), path.suffix.lower() in _JSON_SUFFIXES)
+
+
+def read_whole_prompt(path: Path) -> str:
+    """The whole file as one prompt, with its line ends as a program that opens it as text would send them."""
+    with _naming(path):
+        text = _LINE_END.sub("\n", _decode(_read(path)).lstrip("\ufeff").rstrip("\x1a"))
+        if not text.strip():
+            raise ValueError("holds no prompt")
+        if "\0" in text:
+            raise ValueError("expected text, got a NUL character")
+        return text
+
+
+@contextlib.contextmanager
+def _naming(path: Path) -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         raise ValueError(f"{path}: {error}") from None
 

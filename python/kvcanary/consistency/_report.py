@@ -13,6 +13,7 @@ from kvcanary._text import printable
 from ._turn import Gaps, Turn
 
 FORMAT_VERSION = 1
+TESTED = "how the server caches and reuses new prompts, not what its cache held before; `kvcanary probe` tests that"
 
 
 class Verdict(enum.Enum):
@@ -76,7 +77,7 @@ class Report:
         return "\n".join([self.verdict.value, *(f"  {finding}" for finding in self.findings)])
 
     def to_json(self) -> str:
-        """Strict JSON: a number that is not finite becomes null."""
+        """The report in its versioned format. A number that is not finite becomes null."""
         scenarios = [
             {
                 "name": name,
@@ -91,17 +92,23 @@ class Report:
             "verdict": self.verdict,
             "findings": [asdict(finding) for finding in self.findings],
             "notes": self.notes,
+            "tested": TESTED,
             "settings": self.settings,
             "floor": self.floor and asdict(self.floor),
             "scenarios": scenarios,
         }
-        return json.dumps(_plain(document), allow_nan=False)
+        return strict_json(document)
 
     def plot(self, path: str | os.PathLike[str]) -> None:
         """Draw each token's gap against the noise floor. Needs the `plot` extra."""
         from ._plot import draw
 
-        draw(self).savefig(path, dpi=130)
+        title = f"{self.settings['url']}: {self.verdict.value}"
+        draw(title, self.scenarios, self.bounds, self.floor).savefig(path, dpi=130)
+
+
+def strict_json(document: Mapping[str, Any]) -> str:
+    return json.dumps(_plain(document), allow_nan=False)
 
 
 def _plain(value: Any) -> Any:

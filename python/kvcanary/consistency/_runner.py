@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 
-from ._errors import Interrupted, ServerError
+from ._errors import Interrupted, NonFinite, ServerError
 from ._options import Options
 from ._report import Report
 from ._rules import Rule
@@ -34,10 +34,10 @@ def run(
     runs = [ScenarioRun(server, scenario, options, rule) for scenario in scenarios]
     total, done = sum(each.steps for each in runs), 0
 
-    def report(stopped: str | None = None) -> Report:
+    def report(stopped: str | None = None, *, non_finite: bool = False) -> Report:
         turns = [turn for each in runs for turn in each.turns()]
         notes = [note for each in runs for note in each.notes()]
-        return judge(server, scenarios, turns, options, limits, rule, notes, stopped)
+        return judge(server, scenarios, turns, options, limits, rule, notes, stopped, non_finite)
 
     try:
         samples = [sample for scenario in scenarios for sample in scenario.samples]
@@ -50,6 +50,8 @@ def run(
                     progress(each.scenario.name, done, total)
     except KeyboardInterrupt:
         raise Interrupted(report("interrupted")) from None
+    except NonFinite as error:
+        return report(str(error), non_finite=True)
     except ServerError as error:
         error.report = report(str(error))
         raise

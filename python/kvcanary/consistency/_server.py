@@ -15,7 +15,18 @@ _Self = TypeVar("_Self", bound="Server")
 
 Ids = tuple[int, ...]
 
-NEUTRAL_SAMPLING = {"top_p": 1.0, "top_k": -1, "min_p": 0.0, "repetition_penalty": 1.0, "ignore_eos": True}
+# A field that is left out takes the default of the server or its model, and may then change logprobs.
+NEUTRAL_SAMPLING = {
+    "top_p": 1.0,
+    "top_k": -1,
+    "min_p": 0.0,
+    "repetition_penalty": 1.0,
+    "presence_penalty": 0.0,
+    "frequency_penalty": 0.0,
+    "ignore_eos": True,
+}
+# OpenAI's API writes this for minus infinity.
+_CLAMPED = -9999.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +35,8 @@ class Generation:
     logprobs: tuple[float, ...]
     cached_tokens: int | None
     retried: bool
+    drafted: bool = False
+    """Speculative decoding left some tokens unscored, and `logprobs` ends before the first of them."""
 
 
 class Server(ABC):
@@ -34,6 +47,7 @@ class Server(ABC):
 
     dialect: ClassVar[str]
     _replays_by_token: ClassVar[bool] = False
+    _needs_flush: ClassVar[bool] = True
     _no_hit_advice: ClassVar[str]
 
     def __init__(self, http: Http, model: str) -> None:
@@ -82,22 +96,39 @@ class Server(ABC):
     def _replay(self, ids: Ids, positions: Sequence[int]) -> dict[int, float]:
         """The logprobs of the tokens at `positions`, computed without the cache. Omits those not sent."""
 
+    def _generate_batch(self, inputs: Sequence[Ids], new_tokens: int, temperature: float) -> list[Generation]:
+        """As `_generate`, for many inputs in one request."""
+        raise ValueError(
+            f"batched: only SGLang gives a cached count for each input of a request, got {self.dialect}"
+        )
+
     def _check_temperature(self, temperature: float, ids: Ids) -> None:  # noqa: B027
         """Raise ValueError if generation and replay are not comparable at this temperature."""
 
     def _check_token_id(self, token: int) -> None:  # noqa: B027
         """Raise ValueError if the model lacks this token and the server would not refuse it itself."""
 
-    @contextlib.contextmanager
-    def _reading(self, path: str) -> Iterator[None]:
-        try:
-            yield
-        except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
-            cause = f"no field {error}" if isinstance(error, KeyError) else error
-            message = (
-                f"{self.url}{path}: not a reply of the {self.dialect} dialect: {self._http.quote(cause)}"
-            )
-            raise ServerError(message) from None
+    def _reading(self, path: str) -> contextlib.AbstractContextManager[None]:
+        return reading(self._http, path, self.dialect)
+
+
+@contextlib.contextmanager
+def reading(http: Http, path: str, dialect: str) -> Iterator[None]:
+    """Turns whatever goes wrong in taking a reply apart into a ServerError."""
+    try:
+        yield
+    except (LookupError, TypeError, ValueError, AttributeError, OverflowError) as error:
+        cause = f"no field {error}" if isinstance(error, KeyError) else error
+        raise ServerError(
+            f"{http.url}{path}: not a reply of the {dialect} dialect: {http.quote(cause)}"
+        ) from None
+
+
+def scaled_logprobs(temperature: float, advice: str) -> ValueError:
+    return ValueError(
+        f"temperature: expected 0 or 1, got {temperature:g}: this server scales output logprobs by "
+        f"the temperature and prompt logprobs not. Start it with {advice}"
+    )
 
 
 def count(value: object) -> int:
@@ -121,4 +152,4 @@ def logprob(value: object) -> float:
         return math.nan  # how JSON encoders write NaN and infinity
     if isinstance(value, bool) or not isinstance(value, int | float):
         raise ValueError(f"expected a logprob, got {value!r}")
-    return float(value)
+    return -math.inf if value <= _CLAMPED else float(value)

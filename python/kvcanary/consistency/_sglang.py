@@ -4,9 +4,19 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._errors import ServerError
-from ._http import Reply
+from ._http import Http, Reply
 from ._rules import RadixRule
-from ._server import NEUTRAL_SAMPLING, Generation, Ids, Server, count, logprob, optional_count, token_ids
+from ._server import (
+    NEUTRAL_SAMPLING,
+    Generation,
+    Ids,
+    Server,
+    count,
+    logprob,
+    optional_count,
+    scaled_logprobs,
+    token_ids,
+)
 
 _FLUSH_WAIT = 10.0
 
@@ -16,6 +26,8 @@ class SGLang(Server):
     _no_hit_advice = "start SGLang without --disable-radix-cache"
 
     def _inspect(self, card: dict[str, Any], page_size: int | None) -> None:
+        # /generate has no model field, and answers from the base model unless it is told the adapter.
+        self._adapter = {"lora_path": self._model_id} if card.get("parent") else {}
         info = self._http.get("/server_info")
         with self._reading("/server_info"):
             self.page_size = page_size or optional_count(info.get("page_size")) or 1
@@ -25,6 +37,7 @@ class SGLang(Server):
             # reports no page size.
             plain = "page_size" in info and not (
                 (info.get("dp_size") or 1) > 1
+                or (info.get("attn_dp_size") or 1) > 1
                 or info.get("speculative_algorithm")
                 or info.get("uses_mamba_radix_cache")
                 or info.get("disaggregation_mode") not in (None, "null")
@@ -39,7 +52,8 @@ class SGLang(Server):
 
     def _flush(self) -> None:
         try:
-            self._http.post(f"/flush_cache?timeout={min(_FLUSH_WAIT, self._http.timeout / 2):g}", parse=False)
+            wait = min(_FLUSH_WAIT, self._http.timeout / 2)
+            self._http.post(f"/flush_cache?timeout={wait:g}", parse=False, admin=True)
         except ServerError as error:
             if error.status == 400:
                 raise ServerError(f"{error}. SGLang flushes only while no request is running", 400) from None
@@ -51,10 +65,16 @@ class SGLang(Server):
     def _generate(self, ids: Ids, new_tokens: int, temperature: float, *, cold: bool) -> Generation:
         reply = self._post(ids, {"return_logprob": True}, max_new_tokens=new_tokens, temperature=temperature)
         with self._reading("/generate"):
-            meta = reply.body["meta_info"]
-            output = token_ids(reply.body["output_ids"])
-            logprobs = _logprobs(meta.get("output_token_logprobs"), output)
-            return Generation(output, logprobs, optional_count(meta.get("cached_tokens")), reply.retried)
+            return _generation(reply.body, reply.retried)
+
+    def _generate_batch(self, inputs: Sequence[Ids], new_tokens: int, temperature: float) -> list[Generation]:
+        reply = self._post(
+            inputs, {"return_logprob": True}, max_new_tokens=new_tokens, temperature=temperature
+        )
+        with self._reading("/generate"):
+            if not isinstance(reply.body, list) or len(reply.body) != len(inputs):
+                raise ValueError(f"expected a list of {len(inputs)} results")
+            return [_generation(result, reply.retried) for result in reply.body]
 
     def _replay(self, ids: Ids, positions: Sequence[int]) -> dict[int, float]:
         reply = self._post(ids, {"return_logprob": True, "logprob_start_len": 0}, max_new_tokens=0)
@@ -71,26 +91,34 @@ class SGLang(Server):
         start = len(ids[:8])
         replay = self._replay(ids[:8] + probe.output_ids, range(start, start + len(probe.logprobs)))
         if any(abs(value - probe.logprobs[position - start]) > 1 for position, value in replay.items()):
-            raise ValueError(
-                f"temperature: expected 0 or 1, got {temperature:g}: this server scales output logprobs by "
-                "the temperature and prompt logprobs not. Start it with SGLANG_RETURN_ORIGINAL_LOGPROB=1"
-            )
+            raise scaled_logprobs(temperature, "SGLANG_RETURN_ORIGINAL_LOGPROB=1")
 
     def _check_token_id(self, token: int) -> None:
-        # /generate does not check ids, and one past the vocabulary takes the whole server down.
-        if not self._has_tokenizer:
-            return
-        request = {"model": self._model_id, "tokens": [token], "skip_special_tokens": False}
-        try:
-            self._http.post("/detokenize", request)
-        except ServerError as error:
-            if error.status == 400:
-                raise ValueError(f"token id {token} is not in the model's vocabulary ({error})") from None
-            raise
+        if self._has_tokenizer:
+            require_in_vocabulary(self._http, self._model_id, token)
 
-    def _post(self, ids: Ids, extra: dict[str, Any] | None = None, **sampling: float) -> Reply:
+    def _post(
+        self, ids: Ids | Sequence[Ids], extra: dict[str, Any] | None = None, **sampling: float
+    ) -> Reply:
         request = {"input_ids": ids, "sampling_params": {**NEUTRAL_SAMPLING, **sampling}, **(extra or {})}
-        return self._http.post("/generate", request)
+        return self._http.post("/generate", request | self._adapter)
+
+
+def require_in_vocabulary(http: Http, model: str, token: int) -> None:
+    """SGLang does not check the ids of a request, and one past the vocabulary takes the whole server down."""
+    try:
+        http.post("/detokenize", {"model": model, "tokens": [token], "skip_special_tokens": False})
+    except ServerError as error:
+        if error.status == 400:
+            raise ValueError(f"token id {token} is not in the model's vocabulary ({error})") from None
+        raise
+
+
+def _generation(result: Any, retried: bool) -> Generation:
+    meta = result["meta_info"]
+    output = token_ids(result["output_ids"])
+    logprobs = _logprobs(meta.get("output_token_logprobs"), output)
+    return Generation(output, logprobs, optional_count(meta.get("cached_tokens")), retried)
 
 
 def _logprobs(entries: Any, ids: Ids) -> tuple[float, ...]:

@@ -1,6 +1,6 @@
 """Sends one scenario to a server and replays what it generated."""
 
-import itertools
+import contextlib
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from ._batching import batches, concurrently
 from ._errors import ServerError
 from ._options import Options
+from ._prefixes import Prefixes
 from ._rules import Reuse, Rule
 from ._scenarios import COLD, PREFILL_HIT, Sample, Scenario, visits_of
 from ._server import Generation, Ids, Server
@@ -48,6 +49,9 @@ class ScenarioRun:
         self._conversations = [conversation for visit in self._visits for conversation in visit]
         seeded = scenario.samples if scenario.kind == PREFILL_HIT else ()
         self._seeds = list(dict.fromkeys(sample.prefix for sample in seeded if sample.prefix))
+        self._known = Prefixes(self._seeds)
+        self._stored = sum(len(seed) + server.page_size for seed in self._seeds)
+        self._drafted = False
         self._batches_sent = 0
         self._may_have_evicted = False
         # A step is a seed, a turn or a conversation's replay.
@@ -61,6 +65,8 @@ class ScenarioRun:
         name, turns = self.scenario.name, self.turns()
         if self._may_have_evicted:
             yield f"{name} may not fit in the server's cache, so low cached counts were accepted"
+        if self._drafted:
+            yield f"{name}: drafted tokens have no logprob, so each turn was compared only up to its first"
         if retried := sum(turn.expected_cached is None for turn in turns):
             yield f"{name}: the cached counts of {retried} retried requests were not judged"
 
@@ -113,27 +119,42 @@ class ScenarioRun:
         def send(conversation: _Conversation) -> Generation:
             cold = is_cold or not (conversation.turns or conversation.seen)
             ids = conversation.next_input
-            try:
+            with self._naming(f"sample {conversation.index}, {len(ids)} input tokens"):
                 return self._server._generate(ids, options.max_new_tokens, options.temperature, cold=cold)
-            except ServerError as error:
-                where = f"{self.scenario.name}, sample {conversation.index}, {len(ids)} input tokens"
-                raise ServerError(f"{error} ({where})", error.status) from None
 
-        generations = dict(zip(batch, concurrently(send, batch), strict=True))
-        # The batch's own requests count as known: any of them may have reached the cache first.
-        known = {c: c.tokens for c in self._conversations if c.turns}
-        known |= {c: c.next_input + generation.output_ids for c, generation in generations.items()}
-        shared = _shared_lengths([*known.values(), *self._seeds])
-        page = self._server.page_size
-        stored = sum(len(ids) + page for ids in (*known.values(), *self._seeds))
-        if not is_cold and self._server._capacity is not None and stored > self._server._capacity:
-            self._may_have_evicted = True
+        if options.batched:
+            with self._naming(f"a batch of {len(batch)} samples"):
+                inputs = [conversation.next_input for conversation in batch]
+                results = self._server._generate_batch(inputs, options.max_new_tokens, options.temperature)
+        else:
+            results = concurrently(send, batch)
+        generations = dict(zip(batch, results, strict=True))
+        if not is_cold:
+            # The batch's own requests count as known: any of them may have reached the cache first.
+            for conversation, generation in generations.items():
+                self._remember(conversation.tokens, conversation.next_input + generation.output_ids)
         for conversation, generation in generations.items():
-            expected = (0, 0) if is_cold else self._expect(conversation, shared[known[conversation]])
+            expected = (0, 0) if is_cold else self._expect(conversation, generation)
             conversation.turns.append(self._turn(conversation, generation, expected))
+            self._drafted |= generation.drafted
 
-    def _expect(self, conversation: _Conversation, shared: int) -> tuple[int, int]:
+    @contextlib.contextmanager
+    def _naming(self, request: str) -> Iterator[None]:
+        try:
+            yield
+        except ServerError as error:
+            raise type(error)(f"{error} ({self.scenario.name}, {request})", error.status) from None
+
+    def _remember(self, before: Ids, after: Ids) -> None:
+        """A conversation has grown."""
+        self._known.replace(before, after)
+        self._stored += len(after) - len(before) + (0 if before else self._server.page_size)
+        if self._server._capacity is not None and self._stored > self._server._capacity:
+            self._may_have_evicted = True
+
+    def _expect(self, conversation: _Conversation, generation: Generation) -> tuple[int, int]:
         sent = len(conversation.next_input)
+        shared = self._known.shared_length(conversation.next_input + generation.output_ids)
         history, output = conversation.seen, 0
         if conversation.turns:
             history, output = len(conversation.turns[-1].input_ids), len(conversation.turns[-1].output_ids)
@@ -142,7 +163,7 @@ class ScenarioRun:
 
     def _turn(self, conversation: _Conversation, generation: Generation, expected: tuple[int, int]) -> Turn:
         asked, tokens = self._options.max_new_tokens, len(generation.output_ids)
-        aligned = len(generation.logprobs) == tokens
+        aligned = len(generation.logprobs) == tokens or generation.drafted
         problem = None
         if tokens != asked:
             problem = f"the server returned {tokens} tokens instead of {asked}"
@@ -183,14 +204,3 @@ def _spread(length: int, limit: int | None) -> list[int]:
     if limit is None or limit >= length:
         return list(range(length))
     return [length - 1] if limit == 1 else [step * (length - 1) // (limit - 1) for step in range(limit)]
-
-
-def _shared_lengths(sequences: list[Ids]) -> dict[Ids, int]:
-    """For each sequence, the longest prefix that it has in common with another: a neighbour, once sorted."""
-    ordered = sorted(sequences)
-    shared = dict.fromkeys(ordered, 0)
-    for pair in itertools.pairwise(ordered):
-        common = next((i for i, (a, b) in enumerate(zip(*pair, strict=False)) if a != b), len(pair[0]))
-        for ids in pair:
-            shared[ids] = max(shared[ids], common)
-    return shared

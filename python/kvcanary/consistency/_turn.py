@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 # A hit on the BOS token and a first word happens by chance, and shows nothing about the cache.
-_CHANCE_HIT = 4
+CHANCE_HIT = 4
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class Turn:
     @property
     def hit(self) -> bool:
         """Whether the server says that it took a real part of the input from its cache."""
-        return (self.cached_tokens or 0) >= max(min(_CHANCE_HIT, len(self.input_ids) // 2), 1)
+        return (self.cached_tokens or 0) >= max(min(CHANCE_HIT, len(self.input_ids) // 2), 1)
 
 
 @dataclass(frozen=True)

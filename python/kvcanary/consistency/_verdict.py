@@ -52,8 +52,9 @@ def judge(
     rule: Rule,
     notes: Sequence[str],
     stopped: str | None,
+    non_finite: bool,
 ) -> Report:
-    """`stopped` says why the run ended early, if it did."""
+    """`stopped` says why the run ended early, if it did; `non_finite`, that a NaN was the reason."""
     cold = {scenario.name for scenario in scenarios if scenario.kind == COLD}
     warm = [turn for turn in turns if turn.scenario not in cold]
     measured = Gaps.of(turn for turn in turns if turn.scenario in cold and not turn.cached_tokens)
@@ -71,7 +72,10 @@ def judge(
         findings += _logprob_findings(own, against, limits)
         findings += _count_findings(own, scenario.kind == COLD, any_hit, flushes)
         findings += (_at(t, Verdict.INCONCLUSIVE, "missing", t.problem) for t in own if t.problem)
-    if stopped:
+    if non_finite:
+        message = f"a logprob is NaN, so the server could not answer: {stopped}"
+        findings.append(Finding(verdict=Verdict.INCONSISTENT, test="non-finite", message=message))
+    elif stopped:
         findings.append(_inconclusive("stopped", f"the check did not finish: {stopped}"))
     else:
         findings += _coverage_findings(server, warm, usable_floor is not None or limits.exact)
