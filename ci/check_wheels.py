@@ -13,10 +13,10 @@ from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).parent.parent
 MAX_BYTES = 15_000_000
-PLATFORM = "manylinux_2_28_x86_64"
+MANYLINUX = "manylinux_2_28"
 GPU_CODE = {"elf": {80, 89, 90, 100, 120}, "ptx": {120}}
 LIBRARY = "kvcanary/lib/libkvcanary.so"
-MAY_LINK = re.compile(r"(libkvcanary|libc|libm|libdl|librt|libpthread|libgcc_s|ld-linux-x86-64)\.so")
+MAY_LINK = re.compile(r"(libkvcanary|libc|libm|libdl|librt|libpthread|libgcc_s|ld-linux-[\w-]+)\.so")
 # Exported, the static CUDA and C++ runtimes could stand in for the ones that torch loads.
 MUST_HIDE = re.compile(r"_*cuda|__cxa_|__gxx_")
 
@@ -57,20 +57,21 @@ def gpu_code_problems(library: Path) -> Iterator[str]:
             yield f"{kind} code: expected architectures {sorted(expected)}, found {sorted(found)}"
 
 
-def loading_problems(tree: Path, python: Path) -> Iterator[str]:
+def loading_problems(tree: Path, python: list[Path]) -> Iterator[str]:
     """What can be learnt without torch: every source parses, and every symbol of the module resolves."""
-    load = "import ctypes, glob; ctypes.CDLL(*glob.glob('./kvcanary/_native.*.so'))"
+    suffix = "importlib.machinery.EXTENSION_SUFFIXES[0]"
+    load = f"import ctypes, importlib.machinery; ctypes.CDLL('./kvcanary/_native' + {suffix})"
     for arguments in [["-m", "compileall", "-q", "kvcanary"], ["-c", load]]:
-        run = subprocess.run([python, *arguments], cwd=tree, capture_output=True, text=True)
+        run = subprocess.run([*python, *arguments], cwd=tree, capture_output=True, text=True)
         if run.returncode:
             yield f"it does not load: {run.stdout}{run.stderr}"
 
 
 def problems(wheel: Path, tree: Path, toolchains: Path) -> Iterator[str]:
     version = (ROOT / "VERSION").read_text().strip()
-    name = re.fullmatch(rf"kvcanary-{re.escape(version)}-cp3(\d+)-cp3\1-{PLATFORM}\.whl", wheel.name)
+    name = re.fullmatch(rf"kvcanary-{re.escape(version)}-cp3(\d+)-cp3\1-{MANYLINUX}_(\w+)\.whl", wheel.name)
     if not name:
-        yield f"its name should give version {version} and platform {PLATFORM}"
+        yield f"its name should give version {version} and platform {MANYLINUX}"
         return
     if wheel.stat().st_size >= MAX_BYTES:
         yield f"it should be under {MAX_BYTES / 1e6:.0f} MB"
@@ -85,7 +86,10 @@ def problems(wheel: Path, tree: Path, toolchains: Path) -> Iterator[str]:
             yield f"{binary.relative_to(tree)} was vendored or renamed"
         yield from linking_problems(binary)
     yield from gpu_code_problems(tree / LIBRARY)
-    yield from loading_problems(tree, toolchains / f"python3.{name[1]}/bin/python")
+    python = [toolchains / f"python3.{name[1]}/bin/python"]
+    if name[2] == "aarch64":
+        python = [toolchains / "aarch64/bin/emulate", toolchains / f"python3.{name[1]}-aarch64/bin/python"]
+    yield from loading_problems(tree, python)
 
 
 def main(toolchains: Path, *wheels: Path) -> bool:

@@ -1,8 +1,9 @@
 # shellcheck shell=bash
-# Sourced by ci/wheels, ci/matrix and ci/test-wheel: installs compilers and Pythons, and builds with them.
+# Sourced by the scripts that build or test wheels: installs compilers and Pythons, and builds with them.
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 toolchains=$(realpath -m "${KVCANARY_TOOLCHAINS_DIR:-build/toolchains}")
 tools=$toolchains/tools/bin
+cross=$toolchains/aarch64
 # Nothing is compiled to bytecode on install, since little of it is used. Without a cache, every import would be slow.
 unset PYTHONDONTWRITEBYTECODE
 
@@ -25,7 +26,21 @@ conda_env() {
 
 pip_install() { "$1" -m pip install --quiet --no-compile --root-user-action ignore "${@:2}"; }
 
+tools_env() { conda_env tools gxx_impl_linux-64=12 sysroot_linux-64=2.28 ccache cmake ninja patchelf python=3.12 pip; }
+
 python_env() { conda_env "python$1" "python=$1" pip; }
+
+# cross_env: leave a compiler for aarch64 in $cross, and $cross/bin/emulate, which runs what it builds.
+cross_env() {
+  conda_env aarch64 gxx_impl_linux-aarch64=14 sysroot_linux-aarch64=2.28 qemu-execve-aarch64
+  local runtime
+  runtime=$(dirname "$("$cross/bin/aarch64-conda-linux-gnu-g++" -print-file-name=libstdc++.so.6)")
+  printf '#!/usr/bin/env bash\nexec %q -cpu neoverse-n1 -L %q -E LD_LIBRARY_PATH=%q "$@"\n' \
+    "$cross/bin/qemu-execve-aarch64" "$cross/aarch64-conda-linux-gnu/sysroot" "$runtime" >"$cross/bin/emulate"
+  chmod +x "$cross/bin/emulate"
+}
+
+cross_python_env() { conda_env "python$1-aarch64" --platform linux-aarch64 "python=$1"; }
 
 # cuda_env VERSION: leave nvcc in $toolchains/cudaVERSION/bin. NVIDIA's own wheels hold a whole nvcc only from 13 on.
 cuda_env() {
@@ -40,17 +55,27 @@ cuda_env() {
   fi
 }
 
+# cross_cuda_env VERSION: give nvcc 12 a target for aarch64, with its own headers and NVIDIA's runtime for Arm.
+cross_cuda_env() {
+  local target=$toolchains/cuda$1/targets/sbsa-linux
+  [[ -e $target/lib ]] && return
+  pip_install "$tools/python" --upgrade --target "$target" --platform manylinux2014_aarch64 --only-binary :all: \
+    "nvidia-cuda-runtime-cu12==$1.*"
+  ln -sfn ../x86_64-linux/include "$target/include"
+  ln -s nvidia/cuda_runtime/lib "$target/lib"
+}
+
 # unpack_sdist FOLDER: leave a fresh sdist in FOLDER and its contents in FOLDER/source. Wheels are built
 # from there, so a file that the sdist lacks fails the build.
 unpack_sdist() {
-  conda_env tools gxx_impl_linux-64=12 sysroot_linux-64=2.28 ccache cmake ninja patchelf python=3.12 pip
+  tools_env
   pip_install "$tools/python" auditwheel build scikit-build-core
   rm -rf "$1" && mkdir -p "$1/source"
   "$tools/python" -m build --quiet --sdist --no-isolation --skip-dependency-check --outdir "$1" . >&2
   tar -xf "$1"/kvcanary-*.tar.gz --strip-components 1 -C "$1/source"
 }
 
-# build_wheel FOLDER PYTHON CUDA: build FOLDER/source into FOLDER/linux, for $CUDAARCHS or else the default list.
+# build_wheel FOLDER PYTHON CUDA [aarch64]: build FOLDER/source into FOLDER/linux, for $CUDAARCHS or else the default list.
 build_wheel() (
   source=$(realpath "$1/source") python=$toolchains/python$2/bin/python
   python_env "$2"
@@ -60,6 +85,16 @@ build_wheel() (
     <pyproject.toml | pip_install "$python" -r /dev/stdin
 
   export PATH=$tools:$PATH CXX=$tools/x86_64-conda-linux-gnu-g++
+  settings=(--config-settings cmake.define.KVCANARY_WERROR=ON)
+  if [[ ${4:-} == aarch64 ]]; then
+    cross_env
+    cross_python_env "$2"
+    cross_cuda_env "$3"
+    # This machine's Python drives the build, so it is told the target's headers, wheel tag and module name.
+    settings+=(--config-settings cmake.define.Python_INCLUDE_DIR="$toolchains/python$2-aarch64/include/python$2")
+    export _PYTHON_HOST_PLATFORM=linux-aarch64 SETUPTOOLS_EXT_SUFFIX=.cpython-${2/./}-aarch64-linux-gnu.so
+    export CXX=$cross/bin/aarch64-conda-linux-gnu-g++ CMAKE_TOOLCHAIN_FILE=$source/cmake/aarch64.cmake
+  fi
   CUDACXX=$(realpath "$toolchains/cuda$3/bin/nvcc")
   export CUDACXX CUDAHOSTCXX=$CXX
   # The built-in specs lack conda's absolute RPATH. glibc 2.28 systems have too old a libstdc++ for C++20,
@@ -74,6 +109,5 @@ build_wheel() (
   export CCACHE_DIR=$toolchains/ccache CCACHE_BASEDIR=$source CCACHE_DEPEND=1 CCACHE_COMPILERCHECK=content
 
   say "building for Python $2 with CUDA $3"
-  "$python" -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$1/linux" \
-    --config-settings cmake.define.KVCANARY_WERROR=ON "$source"
+  "$python" -m pip wheel --quiet --no-build-isolation --no-deps --wheel-dir "$1/linux" "${settings[@]}" "$source"
 )

@@ -1,6 +1,7 @@
 """The CPU paths that this machine would not choose. Tests marked `every_isa` run again on each."""
 
 import os
+import platform
 import subprocess
 import sys
 from pathlib import Path
@@ -9,7 +10,8 @@ import pytest
 
 from kvcanary import _native
 
-WIDTHS = ["baseline", "avx2", "avx512"]
+ON_ARM = platform.machine() == "aarch64"
+WIDTHS = ["baseline", "neon"] if ON_ARM else ["baseline", "avx2", "avx512"]
 
 
 @pytest.mark.parametrize("folder", ["guard", "logits", "compress"])
@@ -30,6 +32,7 @@ def test_a_narrower_instruction_set_is_as_good(isa, folder):
     assert run.returncode == 0, run.stdout
 
 
+@pytest.mark.skipif(ON_ARM, reason="reads x86 code")
 def test_the_cap_is_vectorised_without_avx512():
     """Only the cap divides floats in a loop, and only the baseline's code spells that without a `v`."""
     library = Path(_native.__file__).parent / "lib/libkvcanary.so"

@@ -40,7 +40,7 @@ KVCANARY_API const char* version();
 KVCANARY_API const char* cuda_version();
 KVCANARY_API const char* cuda_architectures();
 
-// The CPU code path in use: "avx512", "avx2" or "baseline". The variable KVCANARY_CPU_ISA caps it.
+// The CPU code path in use: "avx512", "avx2", "neon" or "baseline". The variable KVCANARY_CPU_ISA caps it.
 KVCANARY_API const char* cpu_isa();
 
 // kOk if this build's kernels can run on `device`.

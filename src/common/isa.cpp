@@ -9,7 +9,7 @@
 namespace kvcanary {
 namespace {
 
-constexpr const char* kNames[] = {"baseline", "avx2", "avx512"};
+constexpr const char* kNames[] = {"baseline", "neon", "avx2", "avx512"};
 
 Isa supported_isa() {
 #if defined(__x86_64__)
@@ -20,6 +20,8 @@ Isa supported_isa() {
   if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma") && __builtin_cpu_supports("bmi2")) {
     return Isa::kAvx2;
   }
+#elif defined(__aarch64__)
+  return Isa::kNeon;
 #endif
   return Isa::kBaseline;
 }

@@ -11,7 +11,8 @@
 
 namespace kvcanary {
 
-enum class Isa { kBaseline, kAvx2, kAvx512 };
+// In order of width. A CPU has either kNeon or the two after it.
+enum class Isa { kBaseline, kNeon, kAvx2, kAvx512 };
 
 // The best that this CPU has and KVCANARY_CPU_ISA allows.
 Isa best_isa();

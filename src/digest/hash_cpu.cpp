@@ -55,6 +55,46 @@ void absorb_scalar(Lanes& lanes, int count, uint32_t bytes, NonFiniteTest test) 
   }
 }
 
+#if defined(__aarch64__)
+
+// The integer units mix eight rows at a time, which hides the latency of each row's multiplies, while NEON
+// looks for NaN and Inf. Mixing in NEON too would halve the speed: it has no 64-bit multiply.
+template <bool kScan>
+void absorb_neon(Lanes& lanes, int count, uint32_t bytes, NonFiniteTest test) {
+  constexpr int kRows = 8;
+  for (int first = 0; first < count; first += kRows) {
+    const char* const* row = lanes.row + first;
+    uint64_t digest[kRows];
+    Pair seen[kRows] = {};
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) digest[i] = lanes.digest[first + i];
+    for (size_t at = 0; at < bytes; at += kDigestBlock) {
+#pragma GCC unroll 16
+      for (int word = 0; word < 2 * kRows; ++word) {
+        const int i = word % kRows;
+        digest[i] = mix(digest[i] ^ load<uint64_t>(row[i] + at + word / kRows * 8));
+        asm("" : "+r"(digest[i]));  // keeps it out of a vector
+      }
+      if constexpr (kScan) {
+#pragma GCC unroll 8
+        for (int i = 0; i < kRows; ++i) test.scan(load<Pair>(row[i] + at), seen[i]);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < kRows; ++i) {
+      lanes.digest[first + i] = digest[i];
+      lanes.seen[first + i] |= seen[i][0] | seen[i][1];
+    }
+  }
+}
+
+template <bool kScan>
+auto choose_absorb(int count) {
+  return count <= kGroup || best_isa() == Isa::kBaseline ? absorb_scalar<kScan> : absorb_neon<kScan>;
+}
+
+#else
+
 template <bool kScan>
 KVC_HD void absorb_vector(Lanes& lanes, uint32_t bytes, const NonFiniteTest& test) {
   constexpr int kQuads = kCpuTile / kGroup;
@@ -98,6 +138,8 @@ auto choose_absorb(int count) {
   if (count <= kGroup || best_isa() == Isa::kBaseline) return absorb_scalar<kScan>;
   return best_isa() == Isa::kAvx2 ? absorb_avx2<kScan> : absorb_avx512<kScan>;
 }
+
+#endif
 
 // Copies bytes [begin, end) of each slot to its row of `gathered`. The slots share a layout, so each run is
 // located once.

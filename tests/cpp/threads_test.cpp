@@ -49,13 +49,15 @@ void work_until_helped() {
   alarm(0);
 }
 
-int main() {
+// With any argument it leaves out the fork: qemu-user aborts when a forked child starts a thread.
+int main(int arguments, char**) {
   double_repeatedly(100);
   work_until_helped();
   {
     const std::jthread second_caller(double_repeatedly, 100);
     double_repeatedly(100);
   }
+  if (arguments > 1) return 0;
   const pid_t child = fork();
   if (child == 0) {
     work_until_helped();
