@@ -4,11 +4,13 @@ import dataclasses
 import os
 import time
 import weakref
+from collections import Counter
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, TextIO
 
 from kvcanary._arguments import expect_integer
 from kvcanary._lines import LineWriter
+from kvcanary.engine._metrics import HELP
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Stats, Violation, reason_names
 
@@ -18,18 +20,6 @@ if TYPE_CHECKING:
 __all__ = ["JsonLines", "PrometheusCollector"]
 
 _FORMAT_VERSION = 1
-
-_METRIC_HELP = {
-    "steps": "Steps, and calls of verify.",
-    "slots_recorded": "New tokens recorded.",
-    "slots_checked": "Records compared.",
-    "slots_skipped": "Slots that had nothing to compare.",
-    "slots_without_history": "Slots whose token was not compared.",
-    "bytes_checked": "KV bytes hashed and compared.",
-    "bytes_skipped": "KV bytes left to another turn of the scrub.",
-    "violations_found": "Violations, repeats included.",
-    "violations_dropped": "Violations found while the log was full.",
-}
 
 
 class JsonLines:
@@ -52,7 +42,8 @@ class JsonLines:
 class PrometheusCollector:
     """The summed counters of some Guards, labelled `rank`, for `prometheus_client.REGISTRY.register`.
 
-    A scrape touches no device. The collector keeps no Guard, and so no cache, alive.
+    A scrape touches no device. The collector keeps no Guard, and so no cache, alive. Collectors of different
+    ranks can share a registry.
     """
 
     def __init__(self, *guards: Guard, rank: int | str = 0) -> None:
@@ -73,11 +64,18 @@ class PrometheusCollector:
             weakref.ref(guard): guard.stats(wait=False) for guard in guards
         }
 
+    def describe(self) -> Iterator["CounterMetricFamily"]:
+        """No names, or a registry would refuse a second collector, though its `rank` differs."""
+        return iter(())
+
     def collect(self) -> Iterator["CounterMetricFamily"]:
         for reference in self._latest:
             if guard := reference():
                 self._latest[reference] = guard.stats(wait=False)
-        for name, help_text in _METRIC_HELP.items():
-            family = self._family(f"kvcanary_{name}", help_text, labels=["rank"])
-            family.add_metric([self._rank], sum(getattr(stats, name) for stats in self._latest.values()))
+        totals: Counter[str] = Counter()
+        for stats in self._latest.values():
+            totals.update(dataclasses.asdict(stats))
+        for name, total in totals.items():
+            family = self._family(f"kvcanary_{name}", HELP[name], labels=["rank"])
+            family.add_metric([self._rank], total)
             yield family

@@ -3,14 +3,19 @@
 import contextlib
 import logging
 import os
+import secrets
+import socket
 import time
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from kvcanary._lines import LineWriter
+from kvcanary._text import spans
+from kvcanary.engine._evidence import Content, Evidence
 from kvcanary.engine._groups import Block
 from kvcanary.engine._results import EngineStats, EngineViolation
+from kvcanary.engine._tally import Tally
 from kvcanary.guard._alerts import RateLimitedLog, logger
 from kvcanary.guard._results import Damage, Reason, reason_names
 
@@ -35,25 +40,46 @@ def _tell_launcher() -> None:
             marker.write("guarded")
 
 
-def _spans(numbers: Iterable[int]) -> str:
-    """Such as 0-3, 7."""
-    runs: list[list[int]] = []
-    for number in sorted(numbers):
-        if runs and runs[-1][1] == number - 1:
-            runs[-1][1] = number
-        else:
-            runs.append([number, number])
-    return ", ".join(str(first) if first == last else f"{first}-{last}" for first, last in runs)
+def _fields(evidence: Evidence | None) -> dict[str, object]:
+    if evidence is None:
+        return {}
+    fields, content = evidence._asdict(), evidence.content
+    fields["content"] = content and content.kind
+    if content and content.bit:
+        fields["bit"] = content.bit._asdict()
+    if content and content.same_as is not None:
+        fields["same_as"] = content.same_as
+    return fields
+
+
+def _in_words(content: Content | None) -> str:
+    if content is None:
+        return ""
+    if (bit := content.bit) is not None:
+        return f"; bit {bit.bit} of byte {bit.byte} has flipped"
+    words = {"zeros": "; it holds zeros", "another_slot": f"; it holds the bytes of slot {content.same_as}"}
+    return words.get(content.kind, "")
 
 
 class Events:
     """Token ids are users' text, so no event has any. Request ids are logged with repr."""
 
     def __init__(
-        self, engine: str, path: str | None, *, speaks: bool = True, logs_damage: bool = True
+        self,
+        engine: str,
+        path: str | None,
+        *,
+        version: str | None = None,
+        model: str | None = None,
+        speaks: bool = True,
+        logs_damage: bool = True,
     ) -> None:
         """Where every rank has a scheduler, only one `speaks`. `logs_damage` is off where a handler does that."""
         self._engine, self._speaks, self._logs_damage = engine, speaks, speaks and logs_damage
+        # Not the process id, which is the same after each restart of a container.
+        self._server = {"run": secrets.token_hex(4), "host": socket.gethostname(), "engine": engine}
+        self._about = {"engine_version": version, "model": model, "mode": None}
+        self.tally = Tally()
         try:
             self._lines = LineWriter(path) if speaks and path is not None else None
         except OSError as error:
@@ -68,20 +94,26 @@ class Events:
         self, mode: str, layers: Iterable[int], unguarded: Sequence[str], nbytes: int, ranks: int
     ) -> None:
         layers = sorted(layers)
+        self._about["mode"] = mode
+        self.tally.started(mode, layers)
         _tell_launcher()
         self._log(
             logging.INFO,
             "guarding %s in mode %s: the KV cache of layers %s, with %.1f MiB%s. Not guarded: %s",
             self._engine,
             mode,
-            _spans(layers),
+            spans(layers),
             nbytes / 2**20,
             f" on each of {ranks} ranks" if ranks > 1 else "",
             "; ".join(unguarded) or "no part of the cache",
         )
-        self._write("started", mode=mode, layers=layers, unguarded=unguarded, bytes=nbytes, ranks=ranks)
+        self._write("started", layers=layers, unguarded=unguarded, bytes=nbytes, ranks=ranks)
 
-    def damage(self, violations: Iterable[tuple[int, Block | None, EngineViolation]]) -> None:
+    def damage(
+        self,
+        violations: Iterable[tuple[int, Block | None, EngineViolation]],
+        evidence: Mapping[tuple[int, Block | None], Evidence],
+    ) -> None:
         """One event for each page. Damage that stays in the cache is found at every step, and told once."""
         pages: dict[tuple[int, Block | None, str | None], list[EngineViolation]] = {}
         for rank, block, violation in violations:
@@ -97,9 +129,12 @@ class Events:
             who = "no request" if first.request_id is None else f"request {first.request_id!r}"
             where = f"{who}, position {first.position}, slot {first.slot}"
             more = f" (and {len(found) - 1} more in block {block.id})" if block and len(found) > 1 else ""
+            seen = evidence.get((rank, block))
+            content = seen.content if seen else None
+            self.tally.damage(reasons, layers if any(each.sources for each in found) else (), content)
             if self._logs_damage:
-                line = f"{'+'.join(reasons)} in layers {_spans(layers)}: rank {rank}, {where}{more}"
-                self._damage_log([line], False)
+                line = f"{'+'.join(reasons)} in layers {spans(layers)}: rank {rank}, {where}{more}"
+                self._damage_log([line + _in_words(content)], False)
             self._write(
                 "damage",
                 rank=rank,
@@ -112,6 +147,7 @@ class Events:
                 layers=layers,
                 sources=sorted({source for each in found for source in each.sources}),
                 last_good_step=min(dates, default=None),
+                **_fields(seen),
             )
 
     def healed(self, request_id: str, damage: Damage) -> None:
@@ -130,6 +166,7 @@ class Events:
             block.id,
             action,
         )
+        self.tally.worn_out()
         self._write("worn_out", page=block.id, retired=retired)
 
     def kept_outside(self, keeper: str) -> None:
@@ -179,13 +216,8 @@ class Events:
     def _write(self, event: str, **fields: Any) -> None:
         if self._lines is None:
             return
-        head = {
-            "format_version": _FORMAT_VERSION,
-            "time": time.time(),
-            "event": event,
-            "engine": self._engine,
-        }
+        head = {"format_version": _FORMAT_VERSION, "time": time.time(), "event": event}
         try:
-            self._lines.write(head | fields)
+            self._lines.write(head | self._server | self._about | fields)
         except OSError as error:  # a full disk is no reason to stop healing
             self._write_log([f"a line was lost: {error}"], False)

@@ -9,7 +9,7 @@ _INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _UNTOUCHED = 0x55
 
 
-def _bits(tensor: Tensor) -> Tensor:
+def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
 
 
@@ -24,8 +24,8 @@ def writes_land_in(
             It is left as it was.
         write: has the engine store one token, of ordinary values, in a slot.
     """
-    rows = [_bits(view)[first_page : first_page + 2] for view in views]
-    parts = [_bits(part) for part in memory]
+    rows = [bits(view)[first_page : first_page + 2] for view in views]
+    parts = [bits(part) for part in memory]
     size = rows[0].shape[1]
     # A wrong view may lie outside the memory.
     saved = [(part, part.clone()) for part in parts + rows]

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
 
+from kvcanary.engine._evidence import Evidence
 from kvcanary.engine._groups import Block
 from kvcanary.engine._results import EngineViolation
 from kvcanary.guard._results import Damage
@@ -18,6 +19,8 @@ class Report:
     blocks: set[Block] = field(default_factory=set)
     violations: list[tuple[int, Block | None, EngineViolation]] = field(default_factory=list)
     """Each after its rank and block."""
+    evidence: dict[tuple[int, Block | None], Evidence] = field(default_factory=dict)
+    """By rank and block."""
     counts: Counter[str] = field(default_factory=Counter)
     """What the fields of EngineStats have gained."""
     fault: str | None = None
@@ -31,6 +34,12 @@ class Report:
         known = self.requests.get(request_id, damage)
         self.requests[request_id] = Damage(*map(min, known, damage))
 
+    def add_evidence(self, place: tuple[int, Block | None], evidence: Evidence) -> None:
+        """The first look at a block's bytes is the one closest to the damage."""
+        known = self.evidence.get(place)
+        if known is None or (known.content is None and evidence.origin is not None):
+            self.evidence[place] = evidence
+
 
 def merge(reports: Iterable[Report | None]) -> Report | None:
     """One verdict from those of all ranks."""
@@ -42,6 +51,8 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
             merged.add_damage(request_id, damage)
         merged.blocks |= report.blocks
         merged.violations += report.violations
+        for place, evidence in report.evidence.items():
+            merged.add_evidence(place, evidence)
         merged.counts.update(report.counts)
         merged.fault = merged.fault or report.fault
     return merged

@@ -97,7 +97,7 @@ class Supervisor:
         self.findings.count(report.counts)
         told = [(rank, block, terms.violation(block, found)) for rank, block, found in report.violations]
         violations = [violation for _, _, violation in told]
-        self.events.damage(told)
+        self.events.damage(told, report.evidence)
         self.findings.report(violations, last=False)
         if self.mode == "raise" and report.has_findings:
             raise CorruptionError(violations) if violations else RuntimeError("corrupt KV cache")

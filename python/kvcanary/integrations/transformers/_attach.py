@@ -2,6 +2,7 @@
 
 import types
 import weakref
+from importlib import import_module
 from typing import Any, Literal
 
 from kvcanary._arguments import INT32_MAX, expect_integer
@@ -144,6 +145,8 @@ class EngineGuard:
         events = Events(
             "transformers",
             self._settings.log_path,
+            version=import_module("transformers").__version__,
+            model=manager.model.config.name_or_path or None,
             speaks=manager.is_tp_driver,
             logs_damage=self._logs_damage,
         )

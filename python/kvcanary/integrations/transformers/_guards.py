@@ -100,9 +100,8 @@ class GuardedCache:
 
     def restore(self, request_id: str, exports: Exports) -> None:
         with self.on_stream():
-            for group, guard, (count, export) in zip(self.groups, self.guards, exports, strict=True):
+            for index, (group, (count, export)) in enumerate(zip(self.groups, exports, strict=True)):
                 # A table that is too short is for the next audit to report.
                 if len(pages := group.table(request_id)[:count]) == count:
-                    guard.restore_pages(
-                        torch.tensor(pages, dtype=torch.int64, device=self.rank.device), export
-                    )
+                    listed = torch.tensor(pages, dtype=torch.int64, device=self.rank.device)
+                    self.rank.restore_pages(index, listed, export)

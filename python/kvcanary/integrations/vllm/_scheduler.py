@@ -15,12 +15,14 @@ from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._report import Report
 from kvcanary.engine._results import Findings
 from kvcanary.engine._supervisor import Decision, Supervisor
+from kvcanary.engine._tally import Totals
 from kvcanary.integrations.vllm import _requests
 from kvcanary.integrations.vllm._blocks import Blocks
 from kvcanary.integrations.vllm._connector import ConnectorWatch
 from kvcanary.integrations.vllm._exits import Exit, Exits, Held
 from kvcanary.integrations.vllm._identity import content_of, identity_of
 from kvcanary.integrations.vllm._stop_strings import StopStrings
+from kvcanary.integrations.vllm._terms import ClientTerms
 from kvcanary.integrations.vllm._wire import Arrival, Orders, ReportingOutput
 
 Original = Callable[..., Any]
@@ -34,7 +36,7 @@ class SchedulerGuard:
     ) -> None:
         self._scheduler, self._events, self._fuse = scheduler, events, Fuse(mode)
         self.findings = Findings(lambda _: None)
-        self._supervisor = Supervisor(mode, self.findings, events)
+        self._supervisor, self._terms = Supervisor(mode, self.findings, events), ClientTerms()
         self._blocks, self._exits = Blocks(scheduler, guarded), Exits(executor)
         self._checks = self._last_forward = self._uncounted_forwards = 0
         self._in_flight: deque[Any] = deque()
@@ -56,6 +58,10 @@ class SchedulerGuard:
         self._connector = None
         if scheduler.connector is not None:
             self._connector = ConnectorWatch(scheduler, self._blocks, self._fuse, self._finish_audits_of)
+
+    def totals(self) -> Totals:
+        self._count_forwards()
+        return self._events.tally.totals(self.findings.stats())
 
     def _schedule(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         scheduled = original(*args, **kwargs)
@@ -227,7 +233,7 @@ class SchedulerGuard:
             if request_id in report.requests and not _requests.can_take_back(self._scheduler, held.request):
                 self._supervisor.forbid_recompute(request_id)
         if decision := self._supervisor.judge(
-            report, self._checks + bool(self._exits.unsent), self._blocks_of
+            report, self._checks + bool(self._exits.unsent), self._blocks_of, self._terms
         ):
             self._carry_out(decision)
 

@@ -1,4 +1,4 @@
-"""Start-up. Only EngineCore's class is patched: it hooks its own scheduler, and each worker by a remote call."""
+"""Start-up. EngineCore's class is patched, and hooks its own scheduler, and each worker by a remote call."""
 
 import functools
 from collections.abc import Callable
@@ -7,6 +7,7 @@ from typing import Any
 from kvcanary.engine._events import Events, show_logs
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._settings import Settings, read_settings
+from kvcanary.integrations.vllm import _metrics
 from kvcanary.integrations.vllm._support import METHODS, SUPPORT, check_config, check_scheduler
 
 
@@ -22,6 +23,8 @@ def install() -> None:
         EngineCore._set_kv_connector_handshake_metadata = _starting(
             EngineCore._set_kv_connector_handshake_metadata
         )
+        EngineCore.kvcanary_totals = _metrics.totals
+        _metrics.hook_front_end()
 
 
 def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -69,7 +72,8 @@ def _start(core: Any, settings: Settings) -> None:
     from kvcanary.integrations.vllm._worker import start_worker
 
     check_scheduler(core.scheduler)
-    events = Events("vLLM", settings.log_path)
+    model = core.vllm_config.model_config.served_model_name
+    events = Events("vLLM", settings.log_path, version=SUPPORT.version, model=model)
     ranks = core.collective_rpc(start_worker, args=(settings,))
     if len(ranks) > 1:
         gather_from_all_ranks(core.model_executor)

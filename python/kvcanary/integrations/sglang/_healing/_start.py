@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
-from kvcanary.engine._events import Events, show_logs
+from kvcanary.engine._events import show_logs
 from kvcanary.engine._settings import Settings, read_settings
 from kvcanary.integrations.sglang._healing._support import METHODS, SUPPORT, check_options, check_scheduler
 
@@ -52,11 +52,12 @@ def _starting(original: Callable[..., None]) -> Callable[..., None]:
 
 def _start(scheduler: Any, settings: Settings) -> None:
     from kvcanary.integrations.sglang._healing._checks import Checks
+    from kvcanary.integrations.sglang._healing._monitoring import export_metrics, make_events
     from kvcanary.integrations.sglang._healing._ranks import Ranks
     from kvcanary.integrations.sglang._healing._scheduler import SchedulerGuard
 
     ranks = Ranks(scheduler.tp_cpu_group)
-    events = Events("SGLang", settings.log_path, speaks=ranks.own == 0)
+    events = make_events(settings, speaks=ranks.own == 0)
     checks = Checks(scheduler, settings, ranks.own)
     scheduler.kvcanary = SchedulerGuard(scheduler, checks, ranks, settings.mode, events)
     unguarded = list(checks.unguarded)
@@ -64,3 +65,5 @@ def _start(scheduler: Any, settings: Settings) -> None:
         unguarded.append("pages on their way through HiCache's storage, which are taken as they come")
     layers = [layer for group in checks.rank.groups for layer in group.layers]
     events.started(settings.mode, layers, unguarded, checks.nbytes, ranks.count)
+    if ranks.own == 0:
+        export_metrics(events, scheduler.kvcanary.findings)

@@ -1,0 +1,123 @@
+"""From what one rank's Guards have found to a Report in the engine's terms."""
+
+import threading
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import fields, replace
+
+from kvcanary.engine._groups import LayerGroup
+from kvcanary.engine._inspector import Inspector
+from kvcanary.engine._report import Report
+from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._twins import Twins
+from kvcanary.guard._guard import Guard
+from kvcanary.guard._results import Damage, Stats, Verdict, Violation
+
+_STEPS_TO_KEEP_NAMES = 64
+_COUNTERS = [field.name for field in fields(Stats) if field.name != "steps"]  # the scheduler counts forwards
+
+
+class Reporter:
+    """`report` suits any thread."""
+
+    def __init__(self, groups: Sequence[LayerGroup], rank: int, twins: Twins | None) -> None:
+        self._groups, self._rank, self._twins = groups, rank, twins
+        self.inspectors = [Inspector(group) for group in groups]
+        self._earlier_steps = 0
+        """Those that ran before the present Guards were made."""
+        self._names: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
+        self._lock = threading.Lock()
+        self._counted: Counter[str] = Counter()
+        self._harmless: set[tuple[int, int, int | None, int | None]] = set()
+        """The group, step, request and position of each stale slot that a twin token explains."""
+        self._harmed: set[tuple[int, int, int | None]] = set()
+        """The group, step and request of each other violation."""
+
+    def name_requests(self, step: int, request_ids: Sequence[str]) -> None:
+        self._names[step % _STEPS_TO_KEEP_NAMES] = step, request_ids
+
+    def follow_new_guards(self, steps: int) -> None:
+        self._earlier_steps = steps
+        self._counted.clear()
+
+    def report(self, step: int, guards: Sequence[Guard], verdicts: Sequence[Verdict]) -> Report:
+        report = Report(step)
+        with self._lock:
+            for index, verdict in enumerate(verdicts):
+                self._add_violations(index, guards[index].poll(), report)
+                self._add_verdict(index, step, verdict, report)
+            self._harmless = {key for key in self._harmless if key[1] > step}
+            self._harmed = {key for key in self._harmed if key[1] > step}
+            report.counts = self._new_counts(guards)
+        return report
+
+    def settle(self, step: int, guards: Sequence[Guard]) -> Report:
+        report = Report(step)
+        with self._lock:
+            for index, guard in enumerate(guards):
+                self._add_violations(index, guard.drain(), report)
+            report.counts = self._new_counts(guards)
+        return report
+
+    def close(self) -> None:
+        self._groups, self.inspectors = (), []
+
+    def _renumbered(self, step: int) -> int:
+        """A present Guard's step as a check. 0 means that nothing is known."""
+        return step and step + self._earlier_steps
+
+    def _name(self, step: int, request: int | None) -> str | None:
+        known, request_ids = self._names[step % _STEPS_TO_KEEP_NAMES]
+        return request_ids[request] if known == step and request is not None else None
+
+    def _add_violations(self, index: int, violations: Sequence[Violation], report: Report) -> None:
+        """They may be of a later step, which has run while this one's tokens were on their way."""
+        group, added = self._groups[index], []
+        for found in violations:
+            date = found.last_good_step and self._renumbered(found.last_good_step)
+            violation = replace(found, step=self._renumbered(found.step), last_good_step=date)
+            if self._twins and self._twins.explain(violation):
+                self._harmless.add((index, violation.step, violation.request, violation.position))
+                self._counted["violations_found"] += violation.count  # so that it is no gain
+                continue
+            self._harmed.add((index, violation.step, violation.request))
+            name = self._name(violation.step, violation.request)
+            layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
+            described = EngineViolation(
+                **{field.name: getattr(violation, field.name) for field in fields(Violation)},
+                request_id=name,
+                layers=tuple(layers or group.layers),
+                affected=() if name is None else (name,),
+            )
+            added.append((None if violation.page is None else group.block_of(violation.page), described))
+        if added:
+            report.violations += [(self._rank, block, violation) for block, violation in added]
+            for block, evidence in self.inspectors[index].inspect(added).items():
+                report.add_evidence((self._rank, block), evidence)
+
+    def _add_verdict(self, index: int, step: int, verdict: Verdict, report: Report) -> None:
+        # A request's position is its first bad one, so if that is harmless, only its other new tokens can be bad.
+        damaged = {
+            name: Damage(position, self._renumbered(last_good_step))
+            for request, (position, last_good_step) in verdict.requests.items()
+            if (name := self._name(step, request)) is not None
+            and (
+                (index, step, request) in self._harmed
+                or (index, step, request, position) not in self._harmless
+            )
+        }
+        if verdict.requests and not damaged:
+            return
+        for name, damage in damaged.items():
+            report.add_damage(name, damage)
+        report.blocks.update(map(self._groups[index].block_of, verdict.pages))
+
+    def _new_counts(self, guards: Sequence[Guard]) -> Counter[str]:
+        totals: Counter[str] = Counter()
+        for guard in guards:
+            stats = guard.stats(wait=False)
+            totals.update({name: getattr(stats, name) for name in _COUNTERS})
+        gained = totals.copy()
+        gained.subtract(self._counted)
+        self._counted = totals
+        return gained
