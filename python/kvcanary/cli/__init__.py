@@ -7,6 +7,7 @@ from kvcanary.cli._demo import demo
 from kvcanary.cli._drill import drill
 from kvcanary.cli._info import info
 from kvcanary.cli._probe import probe
+from kvcanary.cli._report import report
 from kvcanary.cli._run import run
 
 __all__ = ["main"]
@@ -21,6 +22,7 @@ def _root() -> None:
 
 # Options after the command's name are its own, even with no `--`.
 app.command(context_settings={"allow_interspersed_args": False})(run)
+app.command()(report)
 app.command()(drill)
 app.command()(probe)
 app.command()(check)

@@ -39,7 +39,7 @@ def _slot_with(row: Bytes, view: Tensor, other_than: int) -> int | None:
     alike = torch.ones(view.shape[:2], dtype=torch.bool, device=view.device)
     for element in np.linspace(0, wanted.numel() - 1, _PROBES, dtype=int):
         index = tuple(map(int, np.unravel_index(element, wanted.shape)))
-        alike &= cache[(..., *index)] == wanted[index]
+        alike &= cache.movedim((0, 1), (-2, -1))[index] == wanted[index]
     candidates: list[int] = alike.flatten().nonzero()[:_MOST_CANDIDATES, 0].tolist()
     equal = (slot for slot in candidates if torch.equal(cache[divmod(slot, size)], wanted))
     return next((slot for slot in equal if slot != other_than), None)

@@ -134,7 +134,7 @@ class Judge:
                 self.admit(state, state.position_offset)
                 report.add_damage(request_id, Damage(min(ends) - self._cache.groups[0].page_size, date))
 
-    def _with_ends(self, tables: Sequence[Sequence[int]]) -> Iterator[tuple[int, Block]]:
+    def _with_ends(self, tables: Sequence[Any]) -> Iterator[tuple[int, Block]]:
         for group, table in zip(self._cache.groups, tables, strict=True):
             for number, page in enumerate(table, 1):
                 yield EVERYTHING if group.ring_size else number * group.page_size, group.block_of(page)

@@ -1,0 +1,77 @@
+"""What one line says of its cause, taken alone."""
+
+from typing import NamedTuple
+
+from kvcanary._report.causes import GUARD_OFF, HARDWARE, MODEL, TABLES, TRANSPORT, UNKNOWN, WRITE, Cause
+from kvcanary._report.log import Kind
+
+_OF_BYTES = {"bytes", "non_finite", "stale_bytes"}
+_MISDIRECTED = {"mapping", "collision"}
+_ARRIVALS = {
+    "copied": "a copy on the device",
+    "offloaded": "a return from the host",
+    "transferred": "a transfer from outside",
+}
+
+
+class Clue(NamedTuple):
+    cause: Cause
+    evidence: str
+
+
+ONE_BIT = Clue(HARDWARE, "one bit has flipped")
+NON_FINITE = Clue(MODEL, "the model has computed NaN or Inf")
+UNEXPLAINED = Clue(UNKNOWN, "bytes have changed, to no pattern that is known")
+NOT_SEEN = Clue(UNKNOWN, "bytes have changed, and the log does not say to what")
+
+
+def clue_of(kind: Kind) -> Clue | None:
+    """None for an event that only follows from another."""
+    if kind.event == "switched_off":
+        return Clue(GUARD_OFF, f"the guard has switched itself off: {kind.cause}")
+    if kind.event != "damage":
+        return None
+    reasons = set(kind.reasons)
+    if records := sorted(reasons - _OF_BYTES):
+        if "bytes" in reasons and not reasons & _MISDIRECTED:
+            return Clue(UNKNOWN, f"both bytes and records are wrong ({', '.join(records)})")
+        return Clue(TABLES, f"the tables disagree with the records ({', '.join(records)})")
+    if "bytes" in reasons:
+        return _of_changed_bytes(kind)
+    if "stale_bytes" in reasons:
+        return Clue(WRITE, "a slot got a new token and kept its old bytes")
+    if kind.origin in _ARRIVALS:
+        return Clue(UNKNOWN, "NaN or Inf came from outside, made by the sender or on the way")
+    return (
+        NON_FINITE if kind.has_request else Clue(UNKNOWN, "NaN or Inf lies where no request has computed it")
+    )
+
+
+def _of_changed_bytes(kind: Kind) -> Clue:
+    if kind.content == "one_bit":
+        return ONE_BIT
+    in_every_layer = kind.reasons == ("bytes",) and len(kind.layers) == kind.group_layers
+    if arrival := _ARRIVALS.get(kind.origin or ""):
+        return _after_arrival(kind, arrival, in_every_layer)
+    if kind.content == "zeros":
+        return Clue(WRITE, "whole rows hold zeros")
+    if kind.content == "another_slot":
+        return Clue(WRITE, "the bytes are another slot's")
+    # Only code that goes by slot or page reaches the same one in every layer.
+    if in_every_layer and len(kind.layers) > 1 and kind.origin == "computed":
+        return Clue(WRITE, "the same slots have changed in every layer")
+    return UNEXPLAINED if kind.content == "other" else NOT_SEEN
+
+
+def _after_arrival(kind: Kind, arrival: str, in_every_layer: bool) -> Clue:
+    if in_every_layer and kind.content == "zeros":
+        return Clue(WRITE, f"every layer holds zeros right after {arrival}")
+    if in_every_layer and kind.content == "another_slot":
+        return Clue(WRITE, f"the bytes are another slot's right after {arrival}")
+    # A transport moves pages. One slot may have gone bad before it left, or while it was away.
+    if kind.has_one_slot:
+        return Clue(UNKNOWN, f"one slot differs right after {arrival}")
+    return Clue(
+        TRANSPORT,
+        f"{'every layer differs' if in_every_layer else 'some layers differ'} right after {arrival}",
+    )
