@@ -13,7 +13,7 @@ from elftools.elf.elffile import ELFFile
 
 ROOT = Path(__file__).parent.parent
 MAX_BYTES = 15_000_000
-MANYLINUX = "manylinux_2_28"
+NEWEST_GLIBC = 28
 GPU_CODE = {"elf": {80, 89, 90, 100, 120}, "ptx": {120}}
 LIBRARY = "kvcanary/lib/libkvcanary.so"
 MAY_LINK = re.compile(r"(libkvcanary|libc|libm|libdl|librt|libpthread|libgcc_s|ld-linux-[\w-]+)\.so")
@@ -69,9 +69,11 @@ def loading_problems(tree: Path, python: list[Path]) -> Iterator[str]:
 
 def problems(wheel: Path, tree: Path, toolchains: Path) -> Iterator[str]:
     version = (ROOT / "VERSION").read_text().strip()
-    name = re.fullmatch(rf"kvcanary-{re.escape(version)}-cp3(\d+)-cp3\1-{MANYLINUX}_(\w+)\.whl", wheel.name)
-    if not name:
-        yield f"its name should give version {version} and platform {MANYLINUX}"
+    name = re.fullmatch(
+        rf"kvcanary-{re.escape(version)}-cp3(\d+)-cp3\1-manylinux_2_(\d+)_(\w+)\.whl", wheel.name
+    )
+    if not name or int(name[2]) > NEWEST_GLIBC:
+        yield f"its name should give version {version} and manylinux_2_{NEWEST_GLIBC} or older"
         return
     if wheel.stat().st_size >= MAX_BYTES:
         yield f"it should be under {MAX_BYTES / 1e6:.0f} MB"
@@ -87,7 +89,7 @@ def problems(wheel: Path, tree: Path, toolchains: Path) -> Iterator[str]:
         yield from linking_problems(binary)
     yield from gpu_code_problems(tree / LIBRARY)
     python = [toolchains / f"python3.{name[1]}/bin/python"]
-    if name[2] == "aarch64":
+    if name[3] == "aarch64":
         python = [toolchains / "aarch64/bin/emulate", toolchains / f"python3.{name[1]}-aarch64/bin/python"]
     yield from loading_problems(tree, python)
 

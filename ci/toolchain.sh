@@ -55,13 +55,13 @@ cuda_env() {
   fi
 }
 
-# cross_cuda_env VERSION: give nvcc 12 a target for aarch64, with its own headers and NVIDIA's runtime for Arm.
+# cross_cuda_env VERSION: give nvcc 12 a target for aarch64, with its own tools and headers and NVIDIA's runtime for Arm.
 cross_cuda_env() {
   local target=$toolchains/cuda$1/targets/sbsa-linux
   [[ -e $target/lib ]] && return
   pip_install "$tools/python" --upgrade --target "$target" --platform manylinux2014_aarch64 --only-binary :all: \
     "nvidia-cuda-runtime-cu12==$1.*"
-  ln -sfn ../x86_64-linux/include "$target/include"
+  ln -sf ../x86_64-linux/{bin,include,nvvm} "$target"
   ln -s nvidia/cuda_runtime/lib "$target/lib"
 }
 
@@ -92,7 +92,8 @@ build_wheel() (
     cross_cuda_env "$3"
     # This machine's Python drives the build, so it is told the target's headers, wheel tag and module name.
     settings+=(--config-settings cmake.define.Python_INCLUDE_DIR="$toolchains/python$2-aarch64/include/python$2")
-    export _PYTHON_HOST_PLATFORM=linux-aarch64 SETUPTOOLS_EXT_SUFFIX=.cpython-${2/./}-aarch64-linux-gnu.so
+    settings+=(--config-settings "cmake.define.PYTHON_MODULE_EXTENSION=.cpython-${2/./}-aarch64-linux-gnu.so")
+    export _PYTHON_HOST_PLATFORM=linux-aarch64
     export CXX=$cross/bin/aarch64-conda-linux-gnu-g++ CMAKE_TOOLCHAIN_FILE=$source/cmake/aarch64.cmake
   fi
   CUDACXX=$(realpath "$toolchains/cuda$3/bin/nvcc")
