@@ -33,6 +33,7 @@ jobs:
       - uses: ./.github/actions/toolchain
       - run: ci/test tests/cli/test_info.py # builds and installs into .venv
       - run: ci/engines
+      - run: ci/test-install
 
   matrix:
     runs-on: ubuntu-24.04
@@ -66,7 +67,7 @@ jobs:
     strategy:
       fail-fast: false
       matrix:
-        python: [cp310, cp311, cp312, cp313]
+        python: [cp310, cp311, cp312, cp313, cp314]
         torch: ["2.10.0", "2.13.0"]
     steps:
       - uses: actions/checkout@v4
@@ -78,6 +79,21 @@ jobs:
       - run: ci/test-wheel wheelhouse/*-${{ matrix.python }}-*.whl
         env:
           TORCH: ${{ matrix.torch }}
+
+  aarch64:
+    runs-on: ubuntu-24.04
+    timeout-minutes: 60
+    steps:
+      - uses: actions/checkout@v4
+      - uses: ./.github/actions/toolchain
+      - run: ci/test-aarch64
+      - run: ARCH=aarch64 ci/wheels
+      - run: ci/test-aarch64 wheelhouse/*-cp314-*.whl
+      - uses: actions/upload-artifact@v4
+        with:
+          name: wheelhouse-aarch64
+          path: wheelhouse/*.whl
+          if-no-files-found: error
 
   # Needs a driver, nvcc and compute-sanitizer on the runner. Without the variable, the job would wait for a
   # runner that may not exist. Pull requests do not start it: they could bring anyone's code.
