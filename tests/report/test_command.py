@@ -69,7 +69,7 @@ def test_torn_and_foreign_lines_are_skipped_with_a_warning(log):
     result = report(log)
     assert (result.exit_code, result.stdout) == (1, expected)
     assert result.stderr.splitlines() == [
-        f"kvcanary report: warning: {log}: skipped line 2, which is torn, and 1 more",
+        f"kvcanary report: warning: {log}: skipped line 2, which is torn or not JSON, and 1 more",
         f"kvcanary report: warning: {log}: skipped line 1, which is not kvcanary's, and 3 more",
     ]
 

@@ -14,6 +14,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import jiter
+
 LONGEST_LINE = 2**24
 STANDARD_INPUT = Path("-")
 
@@ -45,11 +47,12 @@ class LogFile:
         lines = self._lines()
         for number, line in lines:
             try:
-                fields, end = _decode(line)
-                is_plain = len(line) - end <= 1 and type(fields) is dict and "format_version" in fields
-            except (ValueError, RecursionError):
-                is_plain = False
-            if is_plain:
+                fields = jiter.from_json(
+                    line.encode()
+                )  # twice as fast as json, but takes only one whole value
+            except ValueError:
+                fields = None
+            if type(fields) is dict and "format_version" in fields:
                 yield number, fields
             else:
                 yield from self._unusual(number, line, lines)

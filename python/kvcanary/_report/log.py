@@ -111,7 +111,7 @@ class Log:
             raise ValueError(
                 f"{path}: no line is an event. Expected the JSON lines of KVCANARY_LOG, in UTF-8"
             )
-        for skipped, what in ((file.torn, "torn"), (file.foreign, "not kvcanary's")):
+        for skipped, what in ((file.torn, "torn or not JSON"), (file.foreign, "not kvcanary's")):
             if skipped.count:
                 more = f", and {skipped.count - 1:,} more" if skipped.count > 1 else ""
                 self.warnings.append(f"{path}: skipped line {skipped.first_line}, which is {what}{more}")

@@ -22,7 +22,7 @@ from kvcanary._text import printable
 _COLOURS = ("#d55e00", "#0072b2", "#e69f00", "#cc79a7", "#009e73", "#000000", "#999999")
 _STYLES = dict(zip(CAUSES, zip(_COLOURS, "Xs^Dv*o", strict=True), strict=True))
 _CELLS = 400  # along an axis. Marks that are closer would only hide each other
-_MOST_ROWS = 24
+_MOST_ROWS = 20
 _DAY = 86400
 
 Findings = dict[Cause, list[tuple[Kind, list[Event]]]]
@@ -48,8 +48,8 @@ def _draw_times(axes: Axes, findings: Findings, start: float, end: float) -> Non
             marks.update((moment, row) for moment in {(event.time - start) // cell for event in events})
         shift, (colour, marker) = (number - (len(findings) - 1) / 2) * 0.1, _STYLES[cause]
         xs, ys = [origin + moment * cell / _DAY for moment, _ in marks], [row + shift for _, row in marks]
-        axes.scatter(xs, ys, 40, colour, marker=marker, label=cause.name, linewidths=0)
-    axes.set_yticks(range(len(names)), names, parse_math=False)
+        axes.scatter(xs, ys, 40, colour, marker=marker, label=cause.name, linewidths=0, zorder=-number)
+    axes.set_yticks(range(len(names)), names, fontsize=8, parse_math=False)
     axes.set_ylim(len(names) - 0.5, -0.5)
     axes.set_xlim(origin - margin, origin + (end - start) / _DAY + margin)
     axes.xaxis.set_major_locator(locator := AutoDateLocator(tz=timezone.utc))  # type: ignore[no-untyped-call]

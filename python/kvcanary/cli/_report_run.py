@@ -18,7 +18,7 @@ from kvcanary.cli._verdict_output import ERROR, complain, describe, emit
 
 @contextlib.contextmanager
 def _no_collections() -> Iterator[None]:
-    """Events hold no cycles, and looking for some among millions takes a third of the time."""
+    """Events hold no cycles, and looking for some among millions takes much time."""
     gc.disable()
     try:
         yield

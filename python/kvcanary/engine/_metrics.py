@@ -1,4 +1,4 @@
-"""The Prometheus metrics of a guarded server. docs/metrics.md lists them."""
+"""The Prometheus metrics of a guarded server. docs/report.md lists them."""
 
 import functools
 from typing import Any
