@@ -27,6 +27,7 @@ _COMMON = {
 _ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
 _KINDS = {
     "llama": ("llama", {}),
+    "retrained": ("llama", {"initializer_range": 0.2}),
     "drafter": ("llama", {"num_hidden_layers": 1}),
     "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
     "latent": (
@@ -39,6 +40,31 @@ _KINDS = {
             "q_lora_rank": None,
             "kv_lora_rank": 512,
             "qk_rope_head_dim": 64,
+        },
+    ),
+    "window pools": (
+        "gemma2",
+        _ALTERNATING
+        | {
+            "head_dim": 32,
+            "tie_word_embeddings": True,
+            "hidden_act": "gelu_pytorch_tanh",
+            "initializer_range": 0.02,
+            "final_logit_softcapping": None,
+        },
+    ),
+    "latent with yarn": (
+        "deepseek_v3",
+        {
+            "num_key_value_heads": 4,
+            "first_k_dense_replace": 4,
+            "moe_layer_freq": 1,
+            "q_lora_rank": 32,
+            "kv_lora_rank": 32,
+            "qk_nope_head_dim": 32,
+            "qk_rope_head_dim": 16,
+            "v_head_dim": 32,
+            "rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 512},
         },
     ),
     "shared": (
@@ -129,12 +155,14 @@ def _save_vision_model(folder):
 
 def _save_adapter(folder):
     folder.mkdir()
-    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["v_proj"]}
+    config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
     (folder / "adapter_config.json").write_text(json.dumps(config))
     weights = {
-        f"base_model.model.model.layers.{layer}.self_attn.v_proj.lora_{half}.weight": torch.randn(shape) / 4
+        f"base_model.model.model.layers.{layer}.self_attn.{name}_proj.lora_{half}.weight": torch.randn(shape)
+        / 4
         for layer in range(_COMMON["num_hidden_layers"])
-        for half, shape in [("A", (8, 128)), ("B", (64, 8))]
+        for name, width in [("q", 128), ("v", 64)]
+        for half, shape in [("A", (8, 128)), ("B", (width, 8))]
     }
     save_file(weights, folder / "adapter_model.safetensors")
 

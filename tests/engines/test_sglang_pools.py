@@ -1,6 +1,7 @@
 """The pool adapters, on SGLang's own pool classes and endpoints."""
 
 import types
+from unittest import mock
 
 import pytest
 import torch
@@ -12,12 +13,14 @@ from sglang.srt.kv_canary.pool_patcher.adapters.swa import attach_swa
 from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
+from sglang.srt.runtime_context import get_context
 
 import canary_calls as calls
 import oracle
 from engines.sglang_in_process import load_plugin
 from kvcanary.endpoint import CanaryDeviceState, decode_violations
-from kvcanary.integrations.sglang import _pools
+from kvcanary.integrations.sglang._canary import _non_finite, _pools
+from kvcanary.integrations.sglang._canary._retraction import Retraction
 
 SIZE, PAGE, LAYERS = 32, 4, 3
 CPU = torch.device("cpu")
@@ -75,7 +78,7 @@ def deepseek_v4(layout="v4"):
 
 
 def attach(pool, mode=RealKvHashMode.ALL):
-    config = types.SimpleNamespace(real_kv_hash_mode=mode)
+    config = types.SimpleNamespace(real_kv_hash_mode=mode, enable_verify_token_assert=True)
     return api.attach_canary_buffers(pool=pool, config=config, device=CPU, kv_token_id_vs_position_offset=0)
 
 
@@ -258,3 +261,40 @@ def test_a_worker_stops_if_its_injected_fault_is_not_seen(monkeypatch):
     monkeypatch.setattr("kvcanary._native.canary_verify", lambda *_: None)
     with pytest.raises(RuntimeError, match=r"stopped SGLang 1\.0\.1 while injecting faults on cpu"):
         attach(mha())
+
+
+@pytest.mark.parametrize("make", [mha, mla, swa])
+def test_records_go_with_a_retracted_request_to_its_new_slots(make):
+    pool, retraction, old, new = make(), Retraction(), [5, 6, 7], [13, 9, 10]
+    retraction.groups += attach(pool)
+    rigs, table = [Rig(group) for group in retraction.groups], torch.tensor([old])
+    tree = types.SimpleNamespace(req_to_token_pool=types.SimpleNamespace(req_to_token=table))
+    request = mock.Mock(seqlen=len(old) + 1, kv=types.SimpleNamespace(req_pool_idx=0))
+    for rig in rigs:
+        rig.forward(written=old)
+    retraction.keep(True, request, tree)
+    table[0] = torch.tensor(new)
+    assert all(rig.forward(read=new) for rig in rigs)
+    retraction.restore(None, request, tree)
+    assert not any(rig.forward(read=new) for rig in rigs)
+
+
+@pytest.mark.parametrize(
+    ("make", "options", "name"),
+    [
+        (mla, {"dcp_size": 2, "tp_size": 2}, "MLA with --dcp-size over 1"),
+        (swa_of_mla, {"pp_size": 2, "disaggregation_mode": "prefill"}, "MLA under pipeline parallelism"),
+        (mha, {"enable_hierarchical_cache": True}, "HiCache"),
+        (mha, {"speculative_algorithm": "EAGLE", "speculative_eagle_topk": 2}, "a tree of drafts"),
+    ],
+)
+def test_what_records_cannot_follow_is_refused_by_name(make, options, name):
+    pool = make()
+    with get_context().override_server_args(device="cpu", **options), pytest.raises(RuntimeError, match=name):
+        attach(pool)
+
+
+@pytest.mark.parametrize("name", POOLS)
+def test_nan_is_looked_for_only_where_bytes_are_plain_numbers(name):
+    plain = {"mha": 2, "mha fp8 with a narrow v": 2, "mla": 1, "swa": 4, "swa of mla": 2}
+    assert len(_non_finite.last_layers(POOLS[name]())) == plain.get(name, 0)

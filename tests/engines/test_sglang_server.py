@@ -49,6 +49,9 @@ class Client:
         self.generate(prompt(seed, 20), new_tokens)
         return json.loads(self._flip_file.read_text())["slot"]
 
+    def inject(self, fault):
+        self._flip_file.with_name("fault").write_text(fault)
+
     def pass_time(self, seed):
         """Enough steps of an unrelated request for a sweep to run and its violations to be logged."""
         self.generate(prompt(seed, 4), 12)
@@ -70,7 +73,10 @@ def serve(*flags, env):
         flip_file = Path(folder) / "flip.json"
         environment = {"KVCANARY_SGLANG": "", **env, "FLIP_BIT_FILE": str(flip_file)}
         flags = "--kv-canary=log", "--kv-canary-real-data=all", *flags
-        with sglang_server(*flags, env=environment, plugins=["cpu_canary", "flip_bit"]) as server:
+        environment["INJECT_FILE"] = str(Path(folder) / "fault")
+        # Without our plugin, SGLang's canary cannot start on a CPU.
+        plugins = ["flip_bit", "inject"] + ["cpu_canary"] * (not environment["KVCANARY_SGLANG"])
+        with sglang_server(*flags, env=environment, plugins=plugins) as server:
             try:
                 yield Client(server, flip_file)
             finally:
@@ -130,6 +136,27 @@ def test_stock_sources_on_our_kernels(stock_conversations):
         assert "every byte of 1 K and 0 V sources" in client.server.log()
         assert client.converse() == stock_conversations
         assert_only_layer_0_is_seen(client)
+
+
+def test_a_whole_wrong_prefix_and_nan_are_reported_even_after_the_ring_has_filled():
+    with serve("--kv-canary-real-data=none", env={**ON, "SGLANG_KV_CANARY_RING_CAPACITY": "8"}) as client:
+        assert "Not checked" not in client.server.log()
+        theirs, mine, third = (prompt(seed, 12) for seed in range(3))
+        for tokens in (theirs, mine, third):
+            client.generate(tokens, 1)
+        slots = []
+        for tokens in (mine, theirs):
+            client.inject("another user's prefix")
+            client.generate([*tokens, 7], 1)
+            client.pass_time(99)
+            assert {reason for _, reason, _ in client.violations()} == {"verify_token"}
+            slots.append({slot for _, _, slot in client.violations()})
+        assert slots[0] < slots[1]
+        assert "violations did not fit in the ring" in client.server.log()
+        client.inject("NaN in one row")
+        client.generate([*third, 7], 2)
+        client.pass_time(100)
+        assert ("NEW_KV", "non_finite") in {found[:2] for found in client.violations()}
 
 
 TINY = {

@@ -8,17 +8,24 @@ import torch
 from engines.servers import SGLANG_ENVIRONMENT
 
 ON_GPU = torch.cuda.is_available()
+CORES = ["python"] if ON_GPU else ["python", "rust"]
 
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    ),
     # SGLang's own checks that no request or slot is lost.
     "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
 }
 OPTIONS = {"sampling_backend": "pytorch", "grammar_backend": "none", "disable_prefill_cuda_graph": True}
+HICACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 4}
 if ON_GPU:
-    ENVIRONMENT |= {name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")}
+    ENVIRONMENT |= {
+        name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")
+    }
     OPTIONS |= {"attention_backend": "triton", "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.1}
 else:
-    ENVIRONMENT |= SGLANG_ENVIRONMENT
+    ENVIRONMENT |= SGLANG_ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    HICACHE |= {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
     OPTIONS |= {"device": "cpu", "attention_backend": "torch_native", "disable_decode_cuda_graph": True}

@@ -1,6 +1,7 @@
 """An SGLang scheduler whose own event loop a test turns by hand. promises.py describes the interface."""
 
 import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
@@ -10,15 +11,39 @@ from array import array
 from pathlib import Path
 from unittest import mock
 
+import zmq
+
 from promises import PAGE, Answer
 from sglang_engine import rank
-from sglang_engine.environment import OPTIONS
+from sglang_engine.environment import CORES, OPTIONS
+from sglang_engine.rank import overwrite
+from sglang_engine.without_a_gpu import stand_ins
+
+_SWEEP = "kvcanary.integrations.sglang._healing._sweep.Sweep"
+
+
+def _context(stack, make, *args):
+    """One that is left to the garbage collector waits for ever to send what no process will take."""
+    context = make(*args)
+    stack.callback(context.destroy, linger=0)
+    return context
 
 
 class Engine:
     can_retire = False
 
-    def __init__(self, model, mode, *, scrub=True, overlap=True, core="rust", environment=None, **options):
+    def __init__(
+        self,
+        model,
+        mode,
+        *,
+        scrub=True,
+        sweeps=False,
+        overlap=True,
+        core=CORES[-1],
+        environment=None,
+        **options,
+    ):
         from sglang.srt.server_args import PortArgs, ServerArgs
 
         defaults = {
@@ -44,8 +69,13 @@ class Engine:
             stack.callback(rank.forget_process_state)
             if not scrub:
                 stack.enter_context(mock.patch("kvcanary.engine._rank._default_period", return_value=None))
+            # Or the sweep would find what a test has damaged for a request to find.
+            self._sweeps = stack.enter_context(mock.patch(f"{_SWEEP}.is_due", return_value=sweeps))
+            stack.enter_context(mock.patch("gc.collect"))  # SGLang's calls of it would take most of the time
+            stack.enter_context(stand_ins(options))
             arguments = ServerArgs(model_path=model, **OPTIONS | defaults | options)
             arguments.resolve_once()
+            arguments.check_server_args()
             ports = PortArgs.init_new(arguments)
             for other in range(1, arguments.tp_size):
                 process = multiprocessing.get_context("spawn").Process(
@@ -53,7 +83,8 @@ class Engine:
                 )
                 process.start()
                 stack.callback(lambda process=process: (process.kill(), process.join()))
-            self.scheduler = rank.make_scheduler(arguments, ports, 0)
+            with mock.patch("zmq.Context", side_effect=functools.partial(_context, stack, zmq.Context)):
+                self.scheduler = rank.make_scheduler(arguments, ports, 0)
             self._inbox, self._outbox = [], []
             self._connect(stack)
             self._stack = stack.pop_all()
@@ -77,7 +108,9 @@ class Engine:
             return received
 
         channels = self.scheduler.ipc_channels
-        stack.enter_context(mock.patch.object(type(self.scheduler.request_receiver), "_pull_raw_reqs", receive))
+        stack.enter_context(
+            mock.patch.object(type(self.scheduler.request_receiver), "_pull_raw_reqs", receive)
+        )
         for sender in (channels.send_to_tokenizer, channels.send_to_detokenizer):
             sender.send_output = lambda output, *_: self._outbox.append(output)
         stack.enter_context(mock.patch.object(type(self.scheduler), "send_control_output"))
@@ -103,7 +136,9 @@ class Engine:
 
         parameters = SamplingParams(max_new_tokens=new_tokens, **{"temperature": 0} | sampling)
         parameters.normalize(self.scheduler.tokenizer)
-        fields = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
+        fields = dict.fromkeys(
+            ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
+        )
         fields |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": True}
         self._ids[name] = rid = f"{next(self._serial)}/{name}"
         self.send(
@@ -112,7 +147,7 @@ class Engine:
             )
         )
         self._owed[rid] = answer = Answer()
-        answer.logprobs, answer.ended = [], False
+        answer.logprobs, answer.top_logprobs, answer.prompt_logprobs, answer.ended = [], [], [], False
         return answer
 
     def step(self, turn=0):
@@ -135,6 +170,9 @@ class Engine:
         answer.turns += [turn] * (end - start)
         if output.output_token_logprobs_val:
             answer.logprobs += output.output_token_logprobs_val[index]
+            answer.top_logprobs += output.output_top_logprobs_val[index]
+        if output.input_token_logprobs_val:
+            answer.prompt_logprobs += output.input_token_logprobs_val[index] or []
         if output.request_stats and (stats := output.request_stats[index]):
             answer.cached = stats.cached_tokens
         if output.beam_search_output and (beams := output.beam_search_output[index]):
@@ -143,6 +181,7 @@ class Engine:
     def _end(self, rid, reason):
         answer = self._owed.pop(rid)
         answer.ended, answer.failed = True, reason.get("status_code") == 500
+        answer.aborted = reason["type"] == "abort" and not answer.failed
 
     def generate(self, prompts, new_tokens, *, stop_token=None, each_turn=None, extras=None, **sampling):
         """`extras` has, by name, more fields of a request, such as its salt."""
@@ -185,8 +224,10 @@ class Engine:
 
         place = {"page": page, "group": group, "seed": next(self._seeds)}
         if rank == 0:
-            return self.scheduler.overwrite(0, **place)
-        return self.send(RpcReqInput(method="overwrite", parameters={"target": rank, **place}))
+            return overwrite(self.scheduler, **place)
+        return self.send(
+            RpcReqInput(method="save_sharded_model", parameters={"target": rank, "place": place})
+        )
 
     def spoil_row(self, page, *, group=0):
         rank.spoil_row(self.scheduler, page, group)
@@ -195,6 +236,28 @@ class Engine:
         from sglang.srt.managers.io_struct import AbortReq
 
         self.send(AbortReq(rid=self._ids[name]))
+
+    def sweep(self, turns=None):
+        """Idles to the end of a round, or for so many turns. Returns the bytes that each has checked."""
+        self.rest()
+        if not (guard := getattr(self.scheduler, "kvcanary", None)):
+            return []
+        self._sweeps.return_value, checked = True, [self.stats().bytes_checked]
+        for _ in range(turns or 1000):
+            self.turn()
+            checked.append(self.stats().bytes_checked)
+            if turns is None and guard._sweep._round is None:
+                break
+        self._sweeps.return_value = False
+        return [after - before for before, after in itertools.pairwise(checked)]
+
+    def flush(self):
+        self.rest()
+        assert self.scheduler.flush_cache()
+
+    def adapter(self, name):
+        known = self.scheduler.tp_worker.model_runner.lora_manager.lora_refs.values()
+        return next(each.lora_id for each in known if each.lora_name == name)
 
     def break_guard(self):
         return mock.patch("kvcanary.engine._rank.RankGuard.begin", side_effect=ZeroDivisionError("ours"))

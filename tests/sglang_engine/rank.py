@@ -44,8 +44,10 @@ def make_scheduler(arguments, ports, rank):
 
     publish(arguments, role="scheduler", ranks=SpawnRanks(world_rank=rank, dp_rank=None, gpu_id=rank))
     scheduler = Scheduler(arguments, ports)
-    # SGLang's remote calls name a method of the scheduler.
-    scheduler.overwrite = lambda target, **place: target == rank and overwrite(scheduler, **place)
+    # One of SGLang's few remote calls carries the order to the other ranks.
+    type(scheduler.weight_updater).save_sharded_model = lambda _, order: (
+        order["target"] == rank and overwrite(scheduler, **order["place"])
+    )
     return scheduler
 
 

@@ -23,7 +23,7 @@ _PASSED_ON = {
 _AWAITED = {*_PASSED_ON, signal.SIGCHLD}
 _PR_SET_PDEATHSIG = 1
 _WHAT_IS_GUARDED = (
-    "Only vLLM and the continuous batching of transformers are guarded, in a Python that has kvcanary "
+    "Only vLLM, SGLang and the continuous batching of transformers are guarded, in a Python that has kvcanary "
     "and is not run with -E, -I or -S"
 )
 

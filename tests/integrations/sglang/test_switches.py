@@ -6,14 +6,14 @@ from importlib.metadata import entry_points
 
 import pytest
 
-from kvcanary.integrations.sglang._settings import Settings
+from kvcanary.integrations.sglang._canary._settings import Settings
 
 
 @pytest.fixture
 def register(monkeypatch):
     """The entry point, beside an SGLang that has nothing to hook."""
     for name in [
-        name for name in sys.modules if name.startswith(("sglang.", "kvcanary.integrations.sglang._install"))
+        name for name in sys.modules if name.startswith(("sglang.", "kvcanary.integrations.sglang._canary._install"))
     ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__="9.8.7"))
@@ -58,3 +58,26 @@ def test_settings():
     assert Settings.read({}) == Settings(stock_sources=False, scrub_period=128)
     given = {"KVCANARY_SGLANG_SOURCES": "stock", "KVCANARY_SGLANG_SCRUB_PERIOD": "1"}
     assert Settings.read(given) == Settings(stock_sources=True, scrub_period=1)
+
+
+@pytest.mark.parametrize("value", ["", "off"])
+def test_the_other_switch_is_inert_too(register, monkeypatch, value):
+    monkeypatch.setenv("KVCANARY", value)
+    before = set(sys.modules)
+    register()
+    assert set(sys.modules) == before
+
+
+@pytest.mark.parametrize(
+    ("variables", "message"),
+    [
+        ({"KVCANARY": "on"}, "expected heal, fail, log, raise or off, got 'on'.*Unset KVCANARY to"),
+        ({"KVCANARY": "heal"}, r"stopped SGLang 9\.8\.7 while registering its hooks.*Unset KVCANARY to"),
+        ({"KVCANARY": "heal", "KVCANARY_SGLANG": "1"}, "both set. Drop KVCANARY_SGLANG"),
+    ],
+)
+def test_a_server_that_it_cannot_heal_is_stopped(register, monkeypatch, variables, message):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    with pytest.raises(SystemExit, match=message):
+        register()

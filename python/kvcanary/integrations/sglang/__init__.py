@@ -3,7 +3,7 @@
 import os
 
 from kvcanary.engine._settings import read_settings
-from kvcanary.integrations.sglang._settings import Settings, is_enabled
+from kvcanary.integrations.sglang._canary._settings import Settings, is_enabled
 from kvcanary.integrations.sglang._stop import Stop, stop_on_failure
 
 __all__ = ["register"]
@@ -22,7 +22,7 @@ def register() -> None:
         )
     if canary is not None:
         with stop_on_failure("registering its hooks"):
-            from kvcanary.integrations.sglang._install import install as install_canary
+            from kvcanary.integrations.sglang._canary._install import install as install_canary
 
             install_canary(canary)
     elif guard is not None:

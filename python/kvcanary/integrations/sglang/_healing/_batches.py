@@ -10,8 +10,8 @@ from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._identity import identity
 from kvcanary.integrations.sglang._healing._caches import Cache
+from kvcanary.integrations.sglang._healing._support import HISTORY_SHARE
 
-_HISTORY_SHARE = 0.005
 _LEAST_HISTORY = 1024
 
 
@@ -35,7 +35,7 @@ class Batches:
         self._device = device = self._table.device
         rows, longest = self._table.shape
         cache_bytes = sum(view.nbytes for cache in caches for view in cache.group.sources.values())
-        width = min(longest, max(int(cache_bytes * _HISTORY_SHARE) // (4 * rows), _LEAST_HISTORY))
+        width = min(longest, max(int(cache_bytes * HISTORY_SHARE) // (4 * rows), _LEAST_HISTORY))
         self._history = torch.full((rows, width), -1, dtype=torch.int32, device=device)
         """The start of each prompt. The audit of a hit compares all of it, and records chain the rest."""
         self._identities = torch.zeros(rows, dtype=torch.int64, device=device)

@@ -1,52 +1,58 @@
 """When damage came. A Guard dates a page by its newest sample, and our pages here have only one slot."""
 
 import itertools
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 
 from kvcanary.engine._report import Report
-from kvcanary.guard._results import Reason, Violation
+from kvcanary.guard._results import Reason
 from kvcanary.integrations.sglang._healing._checks import Holding
 
-_DATED = Reason.BYTES | Reason.NON_FINITE
+Slot = tuple[int, int]
+"""A pool, and a slot in it."""
 
 
-def _by_stretch(dates: Mapping[int, int]) -> dict[int, int]:
+def _by_stretch(dates: Mapping[Slot, int]) -> dict[Slot, int]:
     """Neighbouring slots that are found damaged together are one event, which came after each was last intact."""
     joint = {}
-    for _, pairs in itertools.groupby(enumerate(sorted(dates)), lambda pair: pair[1] - pair[0]):
+    for _, pairs in itertools.groupby(
+        enumerate(sorted(dates)), lambda each: (each[1][0], each[1][1] - each[0])
+    ):
         slots = [slot for _, slot in pairs]
         joint |= dict.fromkeys(slots, max(dates[slot] for slot in slots))
     return joint
-
-
-def _is_dated(violation: Violation) -> bool:
-    return violation.last_good_step is not None and not violation.reasons & ~_DATED
 
 
 def refine(reports: Sequence[Report], holdings: Iterable[Holding]) -> None:
     """Makes the dates of one rank's verdicts as late as its violations allow. `holdings` have all been audited."""
     if any(report.counts["violations_dropped"] for report in reports):
         return
-    dates: list[dict[int, int]] = [{}, {}]
-    undated = set()
+    sampled: dict[Slot, int] = {}
+    certain: dict[Slot, int] = {}
+    """All but bytes is checked at every step, so it was right until it was first found wrong."""
+    slots_of: dict[str | None, set[Slot]] = defaultdict(set)
+    dates_of: dict[str | None, list[int]] = defaultdict(list)
     for _, block, found in itertools.chain.from_iterable(report.violations for report in reports):
-        if block is None or found.slot is None or not _is_dated(found):
-            undated.add(found.request_id)
-            if block is not None and found.slot is not None:
-                dates[block.pool][found.slot] = dates[block.pool].get(found.slot, 0)
+        if block is None or found.slot is None:
+            dates_of[found.request_id].append(found.step - 1)
+            continue
+        slots_of[found.request_id].add(slot := (block.pool, found.slot))
+        if Reason.BYTES in found.reasons:
+            sampled.setdefault(slot, found.last_good_step or 0)
         else:
-            dates[block.pool].setdefault(found.slot, found.last_good_step or 0)
-    dates = [_by_stretch(of_pool) for of_pool in dates]
-    damaged = {name for report in reports for name in report.requests} - undated
-    held: dict[str, list[int]] = {}
-    for holding in holdings:
-        if (name := holding.prefix.request_id) in damaged:
-            for table, of_pool in zip(holding.prefix.tables, dates, strict=False):
-                bad = of_pool.keys() & torch.as_tensor(table).tolist()
-                held.setdefault(name, []).extend(of_pool[slot] for slot in bad)
+            certain.setdefault(slot, found.step - 1)
+    dates = certain | {
+        slot: min(date, certain.get(slot, date)) for slot, date in _by_stretch(sampled).items()
+    }
+    damaged = {name for report in reports for name in report.requests}
+    for prefix in (holding.prefix for holding in holdings if holding.prefix.request_id in damaged):
+        for pool, table in enumerate(prefix.tables):
+            slots_of[prefix.request_id] |= dates.keys() & zip(
+                itertools.repeat(pool), torch.as_tensor(table).tolist()
+            )
     for report in reports:
         for name, damage in report.requests.items():
-            date = max(damage.last_good_step, min(held.get(name, ()), default=0))
-            report.requests[name] = damage._replace(last_good_step=date)
+            earliest = min([*dates_of[name], *(dates[slot] for slot in slots_of[name])], default=0)
+            report.requests[name] = damage._replace(last_good_step=max(damage.last_good_step, earliest))

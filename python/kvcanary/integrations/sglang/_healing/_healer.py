@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report, merge
 from kvcanary.engine._supervisor import Decision, Supervisor
 from kvcanary.integrations.sglang._healing._checks import Checks, Holding, Result
@@ -26,13 +25,14 @@ class Healer:
     ) -> None:
         self._supervisor, self._checks, self._requests = supervisor, checks, requests
         self._tree, self._sweep, self._hicache = tree, sweep, hicache
+        self._acts = supervisor.mode in ("heal", "fail")
 
     def look_closer(self, results: list[Result], running: Iterable[Any]) -> list[Report | None]:
         """Adds the results of all other checks, and of an audit of all that runs. Returns this rank's reports.
 
         A step finds only the slots that it samples, and so neither all the damage nor all who read it.
         """
-        if self._supervisor.mode in ("heal", "fail"):
+        if self._acts:
             self._checks.send_audits()
             self._checks.audit([self._checks.holding(request) for request in running], clears=True)
             results += self._checks.results()
@@ -57,13 +57,14 @@ class Healer:
                     self._supervisor.audited(name, result.step)
         whole.step = self._checks.rank.steps
         whole.violations.sort(key=lambda each: each[2].position or 0)
-        if self._supervisor.mode in ("heal", "fail"):
+        if self._acts:
             self._prepare(whole, holdings)
         paths = {
             name: [node for each in held for node in self._tree.path(each.request, each.published)]
             for name, held in holdings.items()
         }
-        if decision := self._supervisor.judge(whole, whole.step, lambda name: paths.get(name, ())):
+        decision = self._supervisor.judge(whole, whole.step, lambda name: paths.get(name, ())) or Decision()
+        if self._acts:
             for name in [*decision.heal, *decision.fail]:
                 running.pop(name, None)
             self._carry_out(decision, holdings, unprocessed, self._sweep.nodes_with(whole.violations))
@@ -97,10 +98,7 @@ class Healer:
             self._evict(bad)
         for name in decision.heal:
             last = holdings[name][-1]
-            if any(
-                node in decision.evict
-                for _, node in self._tree.path(last.request, last.published)
-            ):
+            if any(node in decision.evict for _, node in self._tree.path(last.request, last.published)):
                 self._requests.bypass_cache(last.request)
         for block in decision.retire:
             self._supervisor.events.worn_out(block, retired=False)

@@ -290,7 +290,8 @@ class SchedulerGuard:
             reports = self._ranks.gather(
                 self._fuse.run(self._healer.look_closer, results, self._running.values())
             )
-            if complete := [each for each in reports if each is not None] * (None not in reports):
+            complete = [each for each in reports if each is not None]
+            if len(complete) == len(reports):
                 steps = [(step.batch, step.result) for step in self._scheduler.inflight_steps]
                 steps += [self._processing] if self._processing else []
                 self._fuse.run(self._healer.decide, results, complete, self._running, steps)

@@ -6,10 +6,18 @@ from typing import Any
 
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._settings import Settings, read_settings
-from kvcanary.integrations.sglang._healing._support import METHODS, SUPPORT, check_options, check_scheduler
+from kvcanary.integrations.sglang._healing._support import (
+    HISTORY_SHARE,
+    METHODS,
+    SUPPORT,
+    check_options,
+    check_scheduler,
+)
 
-# Of the cache's bytes, by the size of its elements: records, and the prompts that they are compared with.
-_ROOM = {1: 0.025, 2: 0.015}
+_RECORDS_SHARE = {1: 0.02, 2: 0.01}
+"""Of the cache's bytes, by the size of its elements."""
+_LEAST_BYTES_PER_SLOT, _LEAST_BYTES_PER_LAYER = 96, 4
+"""They are the larger share where a model's slots are very small."""
 
 
 def install() -> None:
@@ -28,7 +36,14 @@ def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)
     def config_from_budget(configurator: Any, budget_bytes: int, **options: Any) -> Any:
         if read_settings() is not None:
-            budget_bytes = int(budget_bytes / (1 + _ROOM[min(configurator.kv_cache_dtype.itemsize, 2)]))
+            sizes = original(configurator, budget_bytes, **options)
+            slots = sizes.max_total_num_tokens + (sizes.swa_max_total_num_tokens or 0)
+            layers = configurator.model_config.num_hidden_layers
+            records = max(
+                _RECORDS_SHARE[min(configurator.kv_cache_dtype.itemsize, 2)],
+                slots * (_LEAST_BYTES_PER_SLOT + _LEAST_BYTES_PER_LAYER * layers) / max(budget_bytes, 1),
+            )
+            budget_bytes = int(budget_bytes / (1 + records + HISTORY_SHARE))
         return original(configurator, budget_bytes, **options)
 
     return config_from_budget

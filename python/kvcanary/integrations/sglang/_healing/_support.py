@@ -10,6 +10,8 @@ from kvcanary.integrations.sglang._stop import TESTED_VERSION, sglang_version
 
 SUPPORT = Support("SGLang", sglang_version(), known_version=TESTED_VERSION)
 refusal = SUPPORT.refusal
+HISTORY_SHARE = 0.005
+"""Of the cache's bytes, for the prompts that records are compared with."""
 
 METHODS: Methods = {
     "sglang.srt.managers.scheduler.Scheduler": {

@@ -39,6 +39,8 @@ class Tree:
         self._core.evict_device_start(ComponentType.FULL, self._cache.full_evictable_size() + 1)
         with contextlib.ExitStack() as stack:
             stack.callback(self._core.evict_device_end, ComponentType.FULL)
+            stack.callback(setattr, self._core, "is_write_back", self._core.is_write_back)
+            self._core.is_write_back = False  # or the bad pages would first be copied to the host
             going = True
             while going:
                 leaf, progress = self._cache._evict_device_next_node(ComponentType.FULL, defaultdict(int))

@@ -11,8 +11,8 @@ from sglang.srt.mem_cache import memory_pool
 from sglang.srt.mem_cache.deepseek_v4_memory_pool import DeepSeekV4TokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 
-from kvcanary.integrations.sglang import _sources
-from kvcanary.integrations.sglang._sources import PoolSources
+from kvcanary.integrations.sglang._canary import _sources
+from kvcanary.integrations.sglang._canary._sources import PoolSources
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 
 class Hook:
-    """Runs `function` in place of `target`, or after it, with its result as the first argument."""
+    """Runs `function` in place of `target`. Around it or after it, the first argument is it or its result."""
 
-    def __init__(self, target: str, function: Callable[..., Any], *, after: bool = False) -> None:
+    def __init__(self, target: str, function: Callable[..., Any], kind: Any = HookType.REPLACE) -> None:
         self.target = target
         self.reached = False
         self._original = pkgutil.resolve_name(target)
-        if not after:
+        if kind is HookType.REPLACE:
             # A call that we cannot take must fail now, and not in the middle of a request.
             theirs, ours = (list(inspect.signature(each).parameters) for each in (self._original, function))
             if theirs != ours:
@@ -28,7 +28,7 @@ class Hook:
                 self.reached = True
             return function(*args, **kwargs)
 
-        HookRegistry.register(target, hook, HookType.AFTER if after else HookType.REPLACE)
+        HookRegistry.register(target, hook, kind)
 
     def expect_reached(self) -> None:
         if not self.reached:

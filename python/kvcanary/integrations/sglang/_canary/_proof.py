@@ -124,13 +124,14 @@ def _expect(case: str, got: set[tuple[int, int, int]], expected: set[tuple[int, 
 
 
 def prove_faults_are_seen(
-    device: torch.device, mode: Any, k: tuple[Any, ...], v: tuple[Any, ...] | None
+    device: torch.device, mode: Any, k: tuple[Any, ...], v: tuple[Any, ...] | None, *, compares_tokens: bool
 ) -> None:
-    """A healthy request is silent. A wrong token is reported, and so is a bit in each half's last source."""
+    """A healthy request is silent. A bit in each half's last source is reported, and so is a wrong token."""
     rig = _Rig(device, mode, k, v)
     _expect("a healthy request", rig.step(cached=0) | rig.step(cached=2), set())
-    wrong_token = {(each.kernel_kind, 2, int(FailReason.VERIFY_TOKEN_MISMATCH)) for each in rig.endpoints}
-    _expect("a wrong token", rig.step(cached=2, believed=(_TOKENS[0], 99)), wrong_token)
+    if compares_tokens:
+        wrong_token = {(each.kernel_kind, 2, int(FailReason.VERIFY_TOKEN_MISMATCH)) for each in rig.endpoints}
+        _expect("a wrong token", rig.step(cached=2, believed=(_TOKENS[0], 99)), wrong_token)
     hashing = [endpoint for endpoint in rig.endpoints if endpoint.real_kv_sources]
     for endpoint in hashing:
         source = endpoint.real_kv_sources[-1]
@@ -142,4 +143,4 @@ def prove_faults_are_seen(
 def prove_launchers() -> None:
     """On the CPU, since most of SGLang's processes must never touch a GPU."""
     source = RealKvSource(tensor=torch.empty(0), page_size=1, num_bytes_per_token=32, read_bytes=32)
-    prove_faults_are_seen(torch.device("cpu"), RealKvHashMode.ALL, (source,), (source,))
+    prove_faults_are_seen(torch.device("cpu"), RealKvHashMode.ALL, (source,), (source,), compares_tokens=True)

@@ -1,0 +1,1 @@
+"""`KVCANARY_SGLANG=1`: SGLang's own canary, on our kernels."""

@@ -1,0 +1,107 @@
+"""Mixed traffic under memory pressure, with HiCache. KVCANARY_SOAK_STEPS sets how long."""
+
+import itertools
+import os
+import random
+from collections import Counter
+from unittest import mock
+
+import pytest
+
+from promises import PAGE, prompt
+from sglang_engine.environment import CORES, HICACHE
+from sglang_engine.harness import Engine
+
+STEPS = int(os.environ.get("KVCANARY_SOAK_STEPS", "400"))
+PAGES, LONGEST, END = 12, 12, 2
+OPTIONS = HICACHE | {
+    "max_total_tokens": PAGES * PAGE,
+    "chunked_prefill_size": 2 * PAGE,
+    "enable_mixed_chunk": True,
+}
+LEAST_MARGIN = 0.05  # a recomputation rounds differently, so an answer counts only up to its first close call
+variants = pytest.mark.parametrize(
+    "variant",
+    [{"core": CORES[-1]}, {"core": "python", "overlap": False, "hicache_write_policy": "write_back"}],
+    ids=["overlap", "plain loop, write-back"],
+)
+
+
+@pytest.fixture(scope="module")
+def questions(models):
+    """Prompts that share prefixes, each with what an undamaged engine answers."""
+    pick, count = random.Random(0), min(24 + STEPS // 100, 400)
+    stems = [prompt(length, length) for length in (0, PAGE, 2 * PAGE + 5, 3 * PAGE)]
+    prompts = {str(n): pick.choice(stems) + prompt(pick.randrange(1, PAGE + 1), n) for n in range(count)}
+    extras = {name: {"return_logprob": True, "top_logprobs_num": 2} for name in prompts}
+    with Engine(models["llama"], "off") as engine:
+        answers = engine.generate(prompts, LONGEST, extras=extras)
+    clear = {
+        name: len(list(itertools.takewhile(lambda top: top[0] - top[1] > LEAST_MARGIN, answer.top_logprobs)))
+        for name, answer in answers.items()
+    }
+    return [(prompts[name], answers[name].tokens[:length]) for name, length in clear.items() if length]
+
+
+@pytest.fixture(autouse=True)
+def _retractions():
+    """Such short answers would never run out of room by themselves."""
+    with mock.patch.multiple("sglang.srt.managers.scheduler", TEST_RETRACT=True, TEST_RETRACT_INTERVAL=7):
+        yield
+
+
+def soak(engine, questions, fault_rate, steps=STEPS):
+    pick, seen, waiting = random.Random(1), Counter(), {}
+    for step in range(steps + 1000):
+        if step >= steps and not waiting:
+            return seen
+        # Every fourth stretch is quiet, which leaves room for the sweep.
+        while step < steps and len(waiting) < 6 and step % 200 < 150:
+            tokens, right = pick.choice(questions)
+            right = right[: right.index(pick.choice(right)) + 1]
+            by_token = pick.random() < 0.5 and END not in right
+            ending = {"stop_token_ids": right[-1:]} if by_token else {"ignore_eos": True}
+            name, extras = f"{step}-{len(waiting)}", {"cache_salt": pick.choice([None, None, "a"])}
+            count = LONGEST if by_token else len(right)
+            waiting[name] = engine.submit(name, tokens, count, extras=extras, **ending), right
+        engine.step()
+        for name, (answer, right) in list(waiting.items()):
+            if answer.ended:
+                del waiting[name]
+                outcome = "right" if answer.tokens == right else "wrong"
+                seen["failed" if answer.failed else "aborted" if answer.aborted else outcome] += 1
+        if waiting and pick.random() < 0.03:
+            engine.abort(pick.choice(sorted(waiting)))
+        if pick.random() < fault_rate:
+            pick.choice([engine.overwrite, engine.spoil_row])(pick.randrange(1, PAGES + 1))
+    raise AssertionError("some requests never ended")
+
+
+@variants
+def test_healthy_traffic_raises_no_alarm(models, questions, variant):
+    with Engine(models["llama"], "heal", sweeps=True, **OPTIONS | variant) as engine:
+        retirer, tree = engine.scheduler.request_retirer, engine.scheduler.tree_cache
+        with (
+            mock.patch.object(retirer, "retract", wraps=retirer.retract) as retract,
+            mock.patch.object(tree, "init_load_back", wraps=tree.init_load_back) as load,
+        ):
+            seen, stats = soak(engine, questions, 0), engine.stats()
+    print(dict(seen), stats)
+    assert set(seen) == {"right", "aborted"}
+    assert (stats.violations_found, stats.faults, stats.pages_unverified) == (0, 0, 0)
+    assert retract.called
+    assert load.called
+    assert stats.hits_audited > 0
+    assert stats.exits_audited >= seen["right"]
+
+
+@variants
+def test_under_random_faults_a_request_is_right_or_fails(models, questions, variant):
+    with Engine(models["llama"], "off", **OPTIONS | variant) as engine:
+        assert soak(engine, questions, 0.1, steps=100)["wrong"] > 0
+    with Engine(models["llama"], "heal", sweeps=True, **OPTIONS | variant) as engine:
+        seen, stats = soak(engine, questions, 0.1), engine.stats()
+    print(dict(seen), stats)
+    assert (seen["wrong"], stats.faults) == (0, 0)
+    assert seen["right"] > seen["failed"] > 0
+    assert stats.requests_healed > 0

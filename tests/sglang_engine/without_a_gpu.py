@@ -1,0 +1,75 @@
+"""What lets SGLang's code for a GPU run on a CPU, where its compiled operators are missing."""
+
+import contextlib
+from unittest import mock
+
+import torch
+
+from sglang_engine import cpu_attention
+from sglang_engine.environment import ON_GPU
+
+_OPS, _SERVER = "sglang.kernels.ops", "sglang.srt"
+
+
+def _triton():
+    """SGLang has Triton kernels for all of speculation, which Triton's interpreter runs."""
+    on_cpu = [f"{_OPS}.speculative.{name}" for name in ("eagle", "cache_locs", "spec_tree")]
+    on_cpu += [f"{_OPS}.kvcache.cache_move", f"{_SERVER}.mem_cache.allocation"]
+    on_cpu += [f"{_SERVER}.speculative.{name}" for name in ("eagle_utils", "ngram_worker")]
+    return {
+        **{f"{module}._is_cpu": False for module in on_cpu},
+        **{f"{_OPS}.speculative.{name}._is_xpu": True for name in ("cache_locs", "spec_tree")},
+        f"{_OPS}.attention.decode_attention.decode_attention_fwd": cpu_attention.decode,
+        f"{_OPS}.attention.extend_attention.extend_attention_fwd": cpu_attention.extend,
+    }
+
+
+class _Done:
+    """A stream or an event on which all has happened."""
+
+    def __init__(self, *_, **__):
+        pass
+
+    def __getattr__(self, _):
+        return lambda *_, **__: 1
+
+
+def _copy_rows(src_layers, dst_layers, src_indices, dst_indices, page_size):
+    for source, target in zip(src_layers, dst_layers, strict=True):
+        target[dst_indices] = source[src_indices]
+
+
+# HiCache's copies are made at once. All that decides on them is SGLang's own.
+_HOST_TRANSFERS = {
+    f"{_SERVER}.mem_cache.pool_host.base.HostKVCache.pin_memory": property(lambda _: False, lambda *_: None),
+    f"{_SERVER}.mem_cache.pool_host.mha.transfer_kv_direct": _copy_rows,
+    "torch.cpu.Event": _Done,
+    "torch.cpu.Stream": _Done,
+}
+
+
+class _Unpinned(torch.overrides.TorchFunctionMode):
+    def __torch_function__(self, function, types, args=(), kwargs=None):
+        if function is torch.Tensor.pin_memory:
+            return args[0]
+        return function(
+            *args, **{name: each for name, each in (kwargs or {}).items() if name != "pin_memory"}
+        )
+
+
+@contextlib.contextmanager
+def stand_ins(options):
+    """Only those that these ServerArgs need."""
+    options, values = {} if ON_GPU else options, {}
+    if options.get("attention_backend") == "triton":
+        values |= _triton()
+    if options.get("enable_hierarchical_cache"):
+        values |= _HOST_TRANSFERS
+    if "kv_cache_dtype" in options:  # SGLang refuses fp8 on a CPU, although its attention there converts it
+        values[f"{_SERVER}.mem_cache.kv_cache_dtype.current_platform"] = mock.Mock(is_cpu=bool)
+    with contextlib.ExitStack() as stack:
+        for target, value in values.items():
+            stack.enter_context(mock.patch(target, value, create=True))
+        if "lora_paths" in options or "speculative_algorithm" in options:
+            stack.enter_context(_Unpinned())
+        yield
