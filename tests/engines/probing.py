@@ -1,13 +1,13 @@
 """What `kvcanary probe` must do against every real engine. KVCANARY_HEALTHY_RUNS repeats the healthy runs."""
 
 import contextlib
+import functools
 import json
 import os
 import random
 import tempfile
 import threading
 import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -77,15 +77,19 @@ def traffic(server, *prompts):
 
 def passes_under_load(server):
     shared = system_prompt("Office")
-    ask(server, shared)
+    # Two at once: llama.cpp caches by slot, and the probe cannot read the one that a client keeps busy.
+    with ThreadPoolExecutor(2) as pool:
+        list(pool.map(functools.partial(ask, server, shared), QUESTIONS[:2]))
+    entries = []
     with traffic(server, shared, system_prompt("Garden")):
         start = time.monotonic()
-        entries = [probe(server, shared)[1] for _ in range(RUNS)]
+        for run in range(RUNS):
+            status, entry = probe(server, shared)
+            assert status == 0, f"run {run}: {entry}"
+            entries.append(entry)
         seconds = (time.monotonic() - start) / RUNS
-    endings = Counter((entry["verdict"], entry["test"]) for entry in entries)
     gaps = [gap for entry in entries for gap in entry["gaps"]]
-    print(f"{dict(endings)}; {len(gaps)} gaps, at most {max(gaps):.4f}; {seconds:.1f} s a probe")
-    assert endings == {("consistent", None): RUNS}, [entry for entry in entries if entry["test"]]
+    print(f"{len(entries)} probes passed; {len(gaps)} gaps, at most {max(gaps):.4f}; {seconds:.1f} s a probe")
 
 
 def finds_a_poisoned_prefix(server, poison):
