@@ -19,6 +19,7 @@ SUITES: dict[str, bool] = {
     "always_on": True,
     "serving": True,
     "vllm_serving": True,
+    "sglang_serving": True,
     "cpu_hashing": False,
     "plan": True,
     "sweep": False,
@@ -48,8 +49,11 @@ def main() -> int:
     parser.add_argument("--json", type=Path, help="also write the results to this file")
     options = parser.parse_args()
     runnable = [name for name, needs_gpu in SUITES.items() if torch.cuda.is_available() or not needs_gpu]
-    if not options.suites and "vllm_serving" in runnable and not importlib.util.find_spec("vllm"):
-        runnable.remove("vllm_serving")
+    if not options.suites:
+        absent = [
+            f"{engine}_serving" for engine in ("vllm", "sglang") if not importlib.util.find_spec(engine)
+        ]
+        runnable = [name for name in runnable if name not in absent]
     for name in options.suites:
         if name not in runnable:
             parser.error(f"suite {name!r} needs a GPU" if name in SUITES else f"no suite is named {name!r}")

@@ -1,33 +1,28 @@
 """Tokens a second in vLLM with and without KVCANARY=heal, and the pause that one healing causes."""
 
 import contextlib
+import functools
 import os
-import random
 import statistics
-import tempfile
 import time
 from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
 import torch
-import transformers
 
 from benchmarks.report import Row
-from benchmarks.serving import LLAMA_3_8B
+from benchmarks.throughput import (
+    CASES,
+    NEW_TOKENS,
+    PROMPT_TOKENS,
+    REPEATS,
+    compare,
+    model_folder,
+    prompts,
+    take_turns,
+)
 
-PROMPT_TOKENS, NEW_TOKENS, REPEATS = 1024, 128, 5
-LLAMA_1B = LLAMA_3_8B | {
-    "hidden_size": 2048,
-    "num_hidden_layers": 16,
-    "intermediate_size": 8192,
-    "tie_word_embeddings": True,
-}
-# The shape, its cache's bytes, and by the number of requests, the least share of the unguarded speed.
-CASES = {
-    "8B": (LLAMA_3_8B, 12 * 2**30, {1: 0.995, 64: 0.99}),
-    "1B": (LLAMA_1B, 4 * 2**30, {1: 0.99, 64: 0.99}),
-}
 _NATIVE = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
 # These need none of vLLM's compiled operators.
 OPTIONS = {
@@ -62,17 +57,14 @@ def _engine(folder: str, mode: str, cache_bytes: int) -> Iterator[Any]:
         llm.llm_engine.engine_core.shutdown()
 
 
-def _serve(llm: Any, requests: int, seed: int, new_tokens: int) -> float:
+def _serve(llm: Any, tokens: list[list[int]], new_tokens: int = NEW_TOKENS) -> float:
     """Microseconds from the first request to the last result."""
     from vllm import SamplingParams
 
-    pick = random.Random(seed).choices
-    prompts = [
-        {"prompt_token_ids": pick(range(LLAMA_3_8B["vocab_size"]), k=PROMPT_TOKENS)} for _ in range(requests)
-    ]
+    inputs = [{"prompt_token_ids": each} for each in tokens]
     params = SamplingParams(temperature=0, max_tokens=new_tokens, ignore_eos=True, detokenize=False)
     start = time.perf_counter()
-    outputs = llm.generate(prompts, params, use_tqdm=False)
+    outputs = llm.generate(inputs, params, use_tqdm=False)
     elapsed = time.perf_counter() - start
     if any(len(output.outputs[0].token_ids) != new_tokens for output in outputs):
         raise RuntimeError("a request failed")
@@ -85,29 +77,15 @@ def _stats(llm: Any) -> Any:
 
 def _throughput(name: str, engines: list[Any], requests: int, share: float) -> Row:
     before = _stats(engines[1])
-    seeds = range(1000 * requests, 1000 * requests + 1 + REPEATS)
-    _, *times = [
-        [_serve(llm, requests, seed, NEW_TOKENS) / (requests * NEW_TOKENS) for llm in engines]
-        for seed in seeds
-    ]
+    plain, guarded = take_turns([functools.partial(_serve, llm) for llm in engines], requests)
     after = _stats(engines[1])
     if (
-        after.exits_audited - before.exits_audited != len(seeds) * requests
+        after.exits_audited - before.exits_audited != (1 + REPEATS) * requests
         or after.violations_found
         or after.faults
     ):
         raise RuntimeError(f"expected every request to be audited and clean, got {after}")
-    plain, guarded = zip(*times, strict=True)
-    shares = [unguarded / ours for unguarded, ours in times]
-    rate = 1e6 / statistics.median(plain)
-    note = f"{rate:,.0f} tokens/s unguarded; turns gave {min(shares):.3f} to {max(shares):.3f}"
-    return Row(
-        f"{name}, {requests} at once, a generated token",
-        statistics.median(guarded),
-        statistics.median(plain),
-        share,
-        note=note,
-    )
+    return compare(f"{name}, {requests} at once, a generated token", guarded, plain, share)
 
 
 @torch.inference_mode()
@@ -119,10 +97,10 @@ def _pause(name: str, llm: Any) -> Row:
     """A hit whose every page is bad, against the same hit with none."""
     times = []
     for seed in range(REPEATS):
-        _serve(llm, 1, seed, 1)
-        healthy = _serve(llm, 1, seed, 1)
+        _serve(llm, prompts(1, seed), 1)
+        healthy = _serve(llm, prompts(1, seed), 1)
         llm.llm_engine.engine_core.engine_core.collective_rpc(_damage_everything)
-        times.append(_serve(llm, 1, seed, 1) - healthy)
+        times.append(_serve(llm, prompts(1, seed), 1) - healthy)
     if (healed := _stats(llm).requests_healed) != REPEATS:
         raise RuntimeError(f"expected {REPEATS} requests to be healed, got {healed}")
     return Row(f"{name}, the pause of healing {PROMPT_TOKENS} cached tokens", statistics.median(times))
@@ -130,15 +108,12 @@ def _pause(name: str, llm: Any) -> Row:
 
 def rows() -> Iterator[Row]:
     for name, (shape, cache_bytes, shares) in CASES.items():
-        with tempfile.TemporaryDirectory() as folder:
-            transformers.LlamaConfig(
-                **shape, architectures=["LlamaForCausalLM"], dtype="bfloat16"
-            ).save_pretrained(folder)
-            # The guarded engine starts first, because a process loads its plugins once.
-            with (
-                _engine(folder, "heal", cache_bytes) as guarded,
-                _engine(folder, "off", cache_bytes) as plain,
-            ):
-                for requests, share in shares.items():
-                    yield _throughput(name, [plain, guarded], requests, share)
-                yield _pause(name, guarded)
+        # The guarded engine starts first, because a process loads its plugins once.
+        with (
+            model_folder(shape) as folder,
+            _engine(folder, "heal", cache_bytes) as guarded,
+            _engine(folder, "off", cache_bytes) as plain,
+        ):
+            for requests, share in shares.items():
+                yield _throughput(name, [plain, guarded], requests, share)
+            yield _pause(name, guarded)

@@ -4,11 +4,13 @@ import os
 import signal
 
 import pytest
+import torch
 
 if os.environ.get("KVCANARY_SGLANG_TESTS") == "1":
     from sglang_engine.environment import ENVIRONMENT
 
     os.environ.update(ENVIRONMENT)
+    torch.set_num_threads(1)  # it has been imported, and has not seen OMP_NUM_THREADS
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 else:
     collect_ignore_glob = ["*"]

@@ -1,0 +1,57 @@
+"""The cases on which engines are timed with and without kvcanary, and how."""
+
+import contextlib
+import random
+import statistics
+import tempfile
+from collections.abc import Callable, Iterator, Sequence
+
+import transformers
+
+from benchmarks.report import Row
+from benchmarks.serving import LLAMA_3_8B
+
+PROMPT_TOKENS, NEW_TOKENS, REPEATS = 1024, 128, 5
+LLAMA_1B = LLAMA_3_8B | {
+    "hidden_size": 2048,
+    "num_hidden_layers": 16,
+    "intermediate_size": 8192,
+    "tie_word_embeddings": True,
+}
+# The shape, its cache's bytes, and by the number of requests, the least share of the unguarded speed.
+CASES = {
+    "8B": (LLAMA_3_8B, 12 * 2**30, {1: 0.995, 64: 0.99}),
+    "1B": (LLAMA_1B, 4 * 2**30, {1: 0.99, 64: 0.99}),
+}
+Serve = Callable[[list[list[int]]], float]
+"""Answers the prompts with NEW_TOKENS each, and returns the microseconds that this took."""
+
+
+@contextlib.contextmanager
+def model_folder(shape: dict[str, int]) -> Iterator[str]:
+    """It has no weights."""
+    with tempfile.TemporaryDirectory() as folder:
+        config = transformers.LlamaConfig(**shape, architectures=["LlamaForCausalLM"], dtype="bfloat16")
+        config.save_pretrained(folder)
+        yield folder
+
+
+def prompts(requests: int, seed: int) -> list[list[int]]:
+    pick = random.Random(seed).choices
+    return [pick(range(LLAMA_3_8B["vocab_size"]), k=PROMPT_TOKENS) for _ in range(requests)]
+
+
+def take_turns(engines: Sequence[Serve], requests: int) -> list[list[float]]:
+    """For each engine, the microseconds of a generated token in each turn but the first."""
+    turns = [prompts(requests, 1000 * requests + turn) for turn in range(1 + REPEATS)]
+    _, *times = [[serve(turn) / (requests * NEW_TOKENS) for serve in engines] for turn in turns]
+    return [list(each) for each in zip(*times, strict=True)]
+
+
+def compare(
+    case: str, ours: list[float], baseline: list[float], share: float, against: str = "unguarded"
+) -> Row:
+    shares = [theirs / mine for theirs, mine in zip(baseline, ours, strict=True)]
+    rate = 1e6 / statistics.median(baseline)
+    note = f"{rate:,.0f} tokens/s {against}; turns gave {min(shares):.3f} to {max(shares):.3f}"
+    return Row(case, statistics.median(ours), statistics.median(baseline), share, note=note)
