@@ -123,6 +123,14 @@ def _save_text_model(folder, model_type, options):
     _tokenizer().save_pretrained(folder)
 
 
+def _rename_as_published(folder):
+    weights = load_file(folder / "model.safetensors")
+    renamed = {
+        name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()
+    }
+    save_file(renamed, folder / "model.safetensors")
+
+
 def _save_vision_model(folder):
     """An image takes 36 placeholders."""
     vision = transformers.CLIPVisionConfig(
@@ -137,12 +145,7 @@ def _save_vision_model(folder):
         vision_config=vision, text_config=transformers.LlamaConfig(**_COMMON), image_token_index=IMAGE_TOKEN
     )
     transformers.LlavaForConditionalGeneration(config).save_pretrained(folder)
-    # vLLM expects the names of the published checkpoints.
-    weights = load_file(folder / "model.safetensors")
-    renamed = {
-        name.replace("vision_tower.", "vision_tower.vision_model."): w.clone() for name, w in weights.items()
-    }
-    save_file(renamed, folder / "model.safetensors")
+    _rename_as_published(folder)
     transformers.LlavaProcessor(
         transformers.CLIPImageProcessor(size={"shortest_edge": 24}, crop_size=24),
         _tokenizer(),
@@ -151,6 +154,26 @@ def _save_vision_model(folder):
         num_additional_image_tokens=1,
         image_token=word(IMAGE_TOKEN),
     ).save_pretrained(folder)
+
+
+def _save_gemma_vision_model(folder):
+    text = transformers.Gemma3TextConfig(
+        **_COMMON | _ALTERNATING | {"head_dim": 32, "initializer_range": 0.02}
+    )
+    vision = transformers.SiglipVisionConfig(
+        hidden_size=32,
+        intermediate_size=32,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        vision_use_head=False,
+        image_size=8,
+        patch_size=4,
+    )
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=IMAGE_TOKEN
+    )
+    transformers.Gemma3ForConditionalGeneration(config).save_pretrained(folder)
+    _rename_as_published(folder)
 
 
 def _save_adapter(folder):
@@ -179,5 +202,9 @@ class Models:
             if kind in _KINDS:
                 _save_text_model(folder, *_KINDS[kind])
             else:
-                {"vision": _save_vision_model, "adapter": _save_adapter}[kind](folder)
+                {
+                    "vision": _save_vision_model,
+                    "gemma vision": _save_gemma_vision_model,
+                    "adapter": _save_adapter,
+                }[kind](folder)
         return str(folder)

@@ -174,7 +174,7 @@ class Engine:
         if output.input_token_logprobs_val:
             answer.prompt_logprobs += output.input_token_logprobs_val[index] or []
         if output.request_stats and (stats := output.request_stats[index]):
-            answer.cached = stats.cached_tokens
+            answer.cached, answer.image_tokens = stats.cached_tokens, stats.image_tokens
         if output.beam_search_output and (beams := output.beam_search_output[index]):
             answer.beams = beams
 
@@ -230,7 +230,10 @@ class Engine:
         )
 
     def spoil_row(self, page, *, group=0):
-        rank.spoil_row(self.scheduler, page, group)
+        self.spoil_slot((page + 1) * PAGE - 1, group)
+
+    def spoil_slot(self, slot, group=0):
+        rank.spoil_row(self.scheduler, slot, group)
 
     def abort(self, name):
         from sglang.srt.managers.io_struct import AbortReq

@@ -29,8 +29,8 @@ def overwrite(scheduler, page, group, seed):
 
 
 @torch.inference_mode()
-def spoil_row(scheduler, page, group):
-    _buffers(scheduler, group)[0][(page + 1) * PAGE - 1, -1, -8:] = 3e4
+def spoil_row(scheduler, slot, group):
+    _buffers(scheduler, group)[0][slot, -1, -8:] = 3e4
 
 
 def make_scheduler(arguments, ports, rank):

@@ -1,10 +1,11 @@
 """However a request ends or gives its slots up, what it has read is audited first."""
 
 import pytest
+import torch
 
 from promises import LONGER, NEW, PAGE, PAIR, Answer, damaged_midway, once, prompt
 from sglang_engine.harness import Engine
-from tiny_models import word
+from tiny_models import IMAGE_TOKEN, word
 
 overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
 
@@ -117,6 +118,55 @@ def test_a_beam_is_guarded_and_fails_since_it_cannot_be_queued_again(models, ove
         assert engine.stats().violations_found == 0
         assert serve(engine, True).failed
         assert serve(engine, False).beams == right
+
+
+@overlaps
+def test_the_slots_that_beams_have_generated_get_a_last_audit(models, overlap):
+    def serve(engine):
+        def spoil():
+            group = engine.request("a").beam_group
+            slot = int(engine.scheduler.req_to_token_pool.req_to_token[group.all_rows[-1], len(PAIR["a"])])
+            engine.spoil_slot(slot)
+
+        fault = once(engine, "a", len(PAIR["a"]) + 2, spoil)
+        return engine.generate({"a": PAIR["a"]}, 4, each_turn=fault, beam_width=3)["a"]
+
+    options = {"overlap": overlap, "page_size": 1}
+    with Engine(models["llama"], "off", **options) as engine:
+        assert engine.generate({"a": PAIR["a"]}, 4, beam_width=3)["a"].beams != serve(engine).beams
+    with Engine(models["llama"], "heal", scrub=False, **options) as engine:
+        assert serve(engine).failed
+
+
+def test_a_request_with_an_image_is_healed_unless_it_has_let_go_of_it(models):
+    from sglang.srt.managers.req_types import Modality, MultimodalDataItem, MultimodalProcessorOutput
+
+    start, end = IMAGE_TOKEN - 2, IMAGE_TOKEN - 1
+    tokens = [*prompt(5, 0), start, *[IMAGE_TOKEN] * 4, end, *prompt(2 * PAGE, 1)]
+
+    def serve(engine, damage=None, count=NEW):
+        seen = torch.randn(4, 128, generator=torch.Generator().manual_seed(0))
+        image = MultimodalDataItem(modality=Modality.IMAGE, offsets=[(6, 9)], precomputed_embeddings=seen)
+        media = MultimodalProcessorOutput(
+            mm_items=[image], im_start_id=start, im_end_id=end, im_token_id=IMAGE_TOKEN
+        )
+        fault = once(engine, "a", len(tokens), lambda: damage and damage(engine.page("a", 0)))
+        extras = {"a": {"mm_inputs": media, "return_logprob": True, "stream": False}}
+        answer = engine.generate({"a": tokens}, count, each_turn=fault, extras=extras)["a"]
+        engine.flush()
+        return answer
+
+    options = {"disable_hybrid_swa_memory": True, "attention_backend": "triton"}
+    with Engine(models["gemma vision"], "off", **options) as engine:
+        right = serve(engine)
+        logprobs = pytest.approx(right.logprobs, abs=1e-4)
+        assert serve(engine, engine.overwrite).logprobs != logprobs
+    with Engine(models["gemma vision"], "heal", **options) as engine:
+        answer = serve(engine)
+        assert (answer.logprobs, answer.image_tokens, engine.stats().violations_found) == (logprobs, 4, 0)
+        assert serve(engine, engine.overwrite).logprobs == logprobs
+    with Engine(models["gemma vision"], "heal", scrub=False, **options) as engine:
+        assert serve(engine, engine.spoil_row, 2).failed
 
 
 @overlaps

@@ -18,7 +18,10 @@ def _triton():
     on_cpu += [f"{_SERVER}.speculative.{name}" for name in ("eagle_utils", "ngram_worker")]
     return {
         **{f"{module}._is_cpu": False for module in on_cpu},
-        **{f"{_OPS}.speculative.{name}._is_xpu": True for name in ("cache_locs", "spec_tree")},
+        **{
+            f"{_OPS}.speculative.{name}._is_xpu": True
+            for name in ("cache_locs", "spec_tree", "reconstruct_tree")
+        },
         f"{_OPS}.attention.decode_attention.decode_attention_fwd": cpu_attention.decode,
         f"{_OPS}.attention.extend_attention.extend_attention_fwd": cpu_attention.extend,
     }

@@ -13,7 +13,9 @@ from kvcanary.integrations.sglang._canary._settings import Settings
 def register(monkeypatch):
     """The entry point, beside an SGLang that has nothing to hook."""
     for name in [
-        name for name in sys.modules if name.startswith(("sglang.", "kvcanary.integrations.sglang._canary._install"))
+        name
+        for name in sys.modules
+        if name.startswith(("sglang.", "kvcanary.integrations.sglang._canary._install"))
     ]:
         monkeypatch.delitem(sys.modules, name)
     monkeypatch.setitem(sys.modules, "sglang", types.SimpleNamespace(__version__="9.8.7"))

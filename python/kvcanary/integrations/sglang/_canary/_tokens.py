@@ -23,7 +23,7 @@ def snapshot(reqs: list[Any]) -> tuple[torch.Tensor, torch.Tensor]:
     tokens = [request.origin_input_ids + request.output_ids for request in reqs]
     lengths, *parts = upload([list(map(len, tokens)), *tokens], torch.device("cpu"))
     flat = torch.cat([lengths[:0], *parts])
-    return (flat.pin_memory(), lengths.pin_memory()) if torch.cuda.is_initialized() else (flat, lengths)
+    return (flat.pin_memory(), lengths.pin_memory()) if torch.cuda.is_available() else (flat, lengths)
 
 
 def add_to_prefill(inputs: Any, _: type, batch: Any, model_runner: Any, **__: Any) -> None:

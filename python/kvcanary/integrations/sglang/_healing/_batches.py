@@ -35,8 +35,9 @@ class Batches:
         self._device = device = self._table.device
         rows, longest = self._table.shape
         cache_bytes = sum(view.nbytes for cache in caches for view in cache.group.sources.values())
-        width = min(longest, max(int(cache_bytes * HISTORY_SHARE) // (4 * rows), _LEAST_HISTORY))
-        self._history = torch.full((rows, width), -1, dtype=torch.int32, device=device)
+        dtype = torch.int64 if self._edits_inputs else torch.int32  # an image's placeholders have 62 bits
+        width = min(longest, max(int(cache_bytes * HISTORY_SHARE) // (dtype.itemsize * rows), _LEAST_HISTORY))
+        self._history = torch.full((rows, width), -1, dtype=dtype, device=device)
         """The start of each prompt. The audit of a hit compares all of it, and records chain the rest."""
         self._identities = torch.zeros(rows, dtype=torch.int64, device=device)
         self._counting = torch.arange(rows + 1, device=device)

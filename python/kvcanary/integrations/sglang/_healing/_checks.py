@@ -96,6 +96,15 @@ class Checks:
         prefix = self.prefix(request, slots, request.full_untruncated_fill_ids[:hit])
         return Holding(request, prefix, request.kv.cache_protected_len)
 
+    def leave_beams(self, group: Any) -> None:
+        """Before the group gives up all its rows but the prompt."""
+        self.fence()
+        leader = group.leader
+        rows = self._table[group.all_rows, : leader.kv.kv_committed_len]
+        self.exits += [
+            Holding(leader, self.prefix(leader, row), leader.kv.cache_protected_len) for row in rows
+        ]
+
     def begin(self, batch: Any, inputs: Any, arrivals: Sequence[Any]) -> None:
         self.join()
         if arrivals:

@@ -16,7 +16,7 @@ Slot = tuple[int, int]
 
 def _by_stretch(dates: Mapping[Slot, int]) -> dict[Slot, int]:
     """Neighbouring slots that are found damaged together are one event, which came after each was last intact."""
-    joint = {}
+    joint: dict[Slot, int] = {}
     for _, pairs in itertools.groupby(
         enumerate(sorted(dates)), lambda each: (each[1][0], each[1][1] - each[0])
     ):

@@ -31,6 +31,13 @@ def _transfers(operations: Sequence[Any]) -> Iterator[tuple[int, Tensor, Tensor]
                 yield index, part.host_indices.cpu(), part.device_indices
 
 
+def _kept(slots: Tensor) -> Tensor:
+    """SGLang may free it while the current stream is yet to read it."""
+    if slots.is_cuda:
+        slots.record_stream(torch.cuda.current_stream(slots.device))
+    return slots
+
+
 class HiCache:
     """A host slot has no record if it was filled from storage. Such pages are adopted when they are loaded."""
 
@@ -96,30 +103,39 @@ class HiCache:
         return result
 
     def _copy_out(self) -> None:
-        self._store(wait=False)
+        self._store()
         with self._checks.in_turn():
             for index, host, device in _transfers(self._controller.write_queue):
-                rows, event = self._rank.records(index, device).to("cpu", non_blocking=True), None
+                rows, event = self._rank.records(index, _kept(device)).to("cpu", non_blocking=True), None
                 if self._rank.device.type == "cuda":
                     event = torch.cuda.current_stream(self._rank.device).record_event()
                 self._copying.append((event, index, host, rows))
                 self._known[index][host] = True
 
-    def _store(self, *, wait: bool) -> None:
-        while self._copying and (wait or self._copying[0][0] is None or self._copying[0][0].query()):
-            event, index, host, rows = self._copying.popleft()
+    def _store(self, needed: Sequence[tuple[int, Tensor]] = ()) -> None:
+        """Waits only for these groups' host slots. The newest copies are behind the forward in flight."""
+        waits = [
+            any(index == group and torch.isin(host, slots).any() for group, slots in needed)
+            for _, index, host, _ in self._copying
+        ]
+        for nth in range(len(waits)):
+            event, index, host, rows = self._copying[0]
             if event is not None:
+                if not (any(waits[nth:]) or event.query()):
+                    return
                 event.synchronize()
             self._rows[index][host] = rows
+            self._copying.popleft()
 
     def _copy_in(self) -> None:
         # The load waits for the stream of the forwards, and may fill slots that are yet to be audited.
         self._checks.send_audits()
-        self._store(wait=True)
+        transfers = list(_transfers(self._controller.load_queue))
+        self._store([(index, host) for index, host, _ in transfers])
         with self._checks.in_turn():
-            for index, host, device in _transfers(self._controller.load_queue):
+            for index, host, device in transfers:
                 known = self._known[index][host]
-                self._rank.restore_records(index, device, self._rows[index][host], known)
+                self._rank.restore_records(index, _kept(device), self._rows[index][host], known)
 
     def _note_unknown(self, parameters: Any, operations: Sequence[Any]) -> None:
         unknown = [

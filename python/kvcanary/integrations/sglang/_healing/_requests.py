@@ -18,9 +18,10 @@ _OUTPUT_LOGPROBS = [
 @dataclass
 class Held:
     request: Any
-    step: int
     tokens: int
-    """How many that step has added."""
+    """How many its last step has added."""
+    has_media: bool
+    """SGLang lets go of them before the audit has ended."""
 
 
 def _can_roll_back(grammar: Any) -> bool:
@@ -36,7 +37,7 @@ def _can_take_back(held: Held) -> bool:
         request.return_hidden_states
         or request.return_sampling_mask
         or request.customized_info
-        or request.multimodal_inputs is not None
+        or held.has_media
         or request.session is not None
         or request.reasoning_tokens > kept
         or (request.return_logprob and kept == 0)
@@ -50,6 +51,10 @@ class Requests:
         self._retracted: list[Any] = []
         """They are queued once no step is in flight for them. SGLang would take its tokens for new ones."""
         self._leaving: list[Any] = []
+
+    def hold(self, request: Any, tokens: int) -> None:
+        request.get_mm_token_counts()  # it keeps them for the reply
+        self.held.setdefault(request.rid, Held(request, tokens, request.multimodal_inputs is not None))
 
     def is_held(self, request: Any) -> bool:
         return (held := self.held.get(request.rid)) is not None and held.request is request

@@ -18,7 +18,7 @@ from kvcanary.integrations.sglang._healing._checks import Checks, Holding, Resul
 from kvcanary.integrations.sglang._healing._healer import Healer
 from kvcanary.integrations.sglang._healing._hicache import HiCache
 from kvcanary.integrations.sglang._healing._ranks import Ranks
-from kvcanary.integrations.sglang._healing._requests import Held, Requests
+from kvcanary.integrations.sglang._healing._requests import Requests
 from kvcanary.integrations.sglang._healing._sweep import Sweep
 from kvcanary.integrations.sglang._healing._tree import Tree
 
@@ -43,7 +43,9 @@ class _Launch:
 def _wrap_slotted(owner: Any, name: str, hook: Callable[..., Any]) -> None:
     """As `Hooks.wrap`, for an object that takes no new attributes."""
     original = getattr(owner, name)
-    members = {"__slots__": (), name: staticmethod(functools.partial(hook, original))}
+    members: dict[str, Any] = {name: staticmethod(functools.partial(hook, original))}
+    if not hasattr(owner, "__struct_fields__"):  # msgspec declares the slots itself
+        members["__slots__"] = ()
     owner.__class__ = type(type(owner).__name__, (type(owner),), members)
 
 
@@ -84,6 +86,7 @@ class SchedulerGuard:
         for index, cache in enumerate(checks.caches):
             hooks.wrap(cache.pool, "move_kv_cache", functools.partial(self._move, index))
         _wrap_slotted(scheduler.output_streamer, "stream_output", self._stream)
+        _wrap_slotted(scheduler.beam_coordinator, "_free_member_rows", self._end_beams)
 
     def _run_batch(self, original: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._fuse.run(self._before_launch, batch)
@@ -161,6 +164,11 @@ class SchedulerGuard:
         self._forget(request)
         original(request, **options)
 
+    def _end_beams(self, original: Original, group: Any) -> None:
+        if self._runs(group.leader) and group.member_rows is not None:
+            self._fuse.run(self._checks.leave_beams, group)
+        original(group)
+
     def _checkpoint(self, original: Original, request: Any, **options: Any) -> None:
         """Where the tree has a request's new pages already, the request gives its own up and reads those."""
         own, self._merged_through = self._fuse.run(self._before_checkpoint, request), 0
@@ -186,6 +194,9 @@ class SchedulerGuard:
         self._fuse.run(self._checks.follow_move, index, target, source)
         original(target, source)
 
+    def _runs(self, request: Any) -> bool:
+        return self._running.get(request.rid) is request
+
     def _before_launch(self, batch: Any) -> None:
         checks = self._checks
         checks.send_audits()
@@ -193,7 +204,7 @@ class SchedulerGuard:
         self._launching, self._arrivals = batch, []
         if batch.forward_mode.is_extend():
             for request, cached in zip(batch.reqs, batch.prefix_lens, strict=True):
-                if self._running.get(request.rid) is not request:
+                if not self._runs(request):
                     self._running[request.rid] = request
                     self._arrivals.append((request, cached))
             # They are audited after the forward, since HiCache's loads land during it.
@@ -215,13 +226,9 @@ class SchedulerGuard:
             self._checks.fence()
 
     def _after_processing(self, batch: Any) -> None:
-        step, running = self._launches.popleft().step, self._running
+        step = self._launches.popleft().step
         self._supervisor.sent(
-            [
-                each.rid
-                for each in batch.reqs
-                if running.get(each.rid) is each and each is not batch.chunked_req
-            ],
+            [each.rid for each in batch.reqs if self._runs(each) and each is not batch.chunked_req],
             step,
         )
         self._checks.send_audits()
@@ -232,13 +239,13 @@ class SchedulerGuard:
         batch, result = self._processing
         for request in requests:
             ends_well = request.finished() and not isinstance(request.finished_reason, FINISH_ABORT)
-            if ends_well and self._running.get(request.rid) is request:
+            if ends_well and self._runs(request):
                 speculated = self._speculates and batch.forward_mode.is_decode()
                 tokens = len(result.output_ids[batch.reqs.index(request)]) if speculated else 1
-                self._requests.held[request.rid] = Held(request, self._launches[0].step, tokens)
+                self._requests.hold(request, tokens)
 
     def _exit(self, request: Any) -> Holding | None:
-        if self._running.get(request.rid) is not request:
+        if not self._runs(request):
             return None
         del self._running[request.rid]
         self._checks.fence()
@@ -251,7 +258,7 @@ class SchedulerGuard:
             self._supervisor.forget(request.rid)
 
     def _before_checkpoint(self, request: Any) -> Holding | None:
-        if self._running.get(request.rid) is not request or self._scheduler.disable_radix_cache:
+        if not self._runs(request) or self._scheduler.disable_radix_cache:
             return None
         self._checks.fence()
         return self._checks.holding(request)

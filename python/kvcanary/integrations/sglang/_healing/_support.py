@@ -33,6 +33,7 @@ METHODS: Methods = {
     },
     "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer": {"stream_output": ()},
     "sglang.srt.managers.schedule_batch.ScheduleBatch": {"filter_batch": ("reqs_to_exclude",)},
+    "sglang.srt.beam_search.coordinator.BeamCoordinator": {"_free_member_rows": ("group",)},
     "sglang.srt.model_executor.model_runner.ModelRunner": {"forward": ("forward_batch",)},
     "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator": {
         "config_from_budget": ("budget_bytes",)
