@@ -37,6 +37,10 @@ struct PlanPrefillParams {
   bool pad = false;  // fill the unused rows; CUDA always does
 
   int32_t* status = nullptr;  // optional: receives the PlanFault bits, so 0 for a good batch
+
+  // Each request's last so many new tokens are always in the write plan. Speculative decoding needs their
+  // state again when it rejects a draft.
+  int64_t keep_last = 0;
 };
 
 // Both are `capacity` where the unused rows were filled.

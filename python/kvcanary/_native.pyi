@@ -129,5 +129,6 @@ def plan_prefill(
     overlap: bool,
     pad: bool,
     status: Tensor | None,
+    keep_last: int,
     /,
 ) -> tuple[int, int]: ...

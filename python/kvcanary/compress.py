@@ -32,15 +32,24 @@ def plan_prefill(
     use_cuda_graph: bool,
     *,
     status: Tensor | None = None,
+    keep_last: int = 0,
 ) -> tuple[int, int]:
     """Fill two uint8 [capacity, 16] plans from int64 lengths, and return how many rows of each were written.
 
     With `use_cuda_graph`, and always on a GPU, unused rows are filled with 0xFF and count as written.
     Bad lengths raise ValueError on the CPU. On a GPU they leave every row unused and set `status`, one
-    int32, to a PlanFault.
+    int32, to a PlanFault. Each request's last `keep_last` new tokens are always in the write plan.
     """
     return _native.plan_prefill(
-        extend_lens, seq_lens, compress_plan, write_plan, compress_ratio, is_overlap, use_cuda_graph, status
+        extend_lens,
+        seq_lens,
+        compress_plan,
+        write_plan,
+        compress_ratio,
+        is_overlap,
+        use_cuda_graph,
+        status,
+        keep_last,
     )
 
 
@@ -93,6 +102,7 @@ def make_plan(
     is_overlap: bool = False,
     *,
     capacity: int | None = None,
+    keep_last: int = 0,
 ) -> Plan:
     """`plan_prefill` into new tensors on the lengths' device.
 
@@ -103,23 +113,27 @@ def make_plan(
     seq = integers(seq_lens, "seq_lens").contiguous()
     if capacity is not None:
         expect_integer(capacity, "capacity", 0)
-        return _plan(extend, seq, compress_ratio, is_overlap, capacity, pad=True)
+        return _plan(extend, seq, compress_ratio, is_overlap, keep_last, capacity, pad=True)
 
     # The host knows the counts and can raise, so it plans, and the few rows move.
     device, extend, seq = extend.device, extend.cpu(), seq.cpu()
-    _plan(extend[:0], seq[:0], compress_ratio, is_overlap, 0, pad=False)  # refuses a bad ratio
+    _plan(extend[:0], seq[:0], compress_ratio, is_overlap, keep_last, 0, pad=False)  # refuses bad settings
     # Lengths that are about to be refused get no memory.
     plausible = extend.shape == seq.shape and ((extend >= 0) & (extend <= seq) & (seq < 2**32)).all()
     tokens = int(extend.sum()) if plausible else 0
     if tokens >= 2**32:
         raise ValueError(f"extend_lens: expected a sum that fits in 32 bits, got {tokens}")
-    plan = _plan(extend, seq, compress_ratio, is_overlap, tokens, pad=False)
+    plan = _plan(extend, seq, compress_ratio, is_overlap, keep_last, tokens, pad=False)
     compress, write = (PlanRows(rows.data.to(device, copy=True)) for rows in (plan.compress, plan.write))
     return Plan(compress, write, plan.status.to(device))
 
 
-def _plan(extend: Tensor, seq: Tensor, ratio: int, overlap: bool, capacity: int, pad: bool) -> Plan:
+def _plan(
+    extend: Tensor, seq: Tensor, ratio: int, overlap: bool, keep_last: int, capacity: int, pad: bool
+) -> Plan:
     compress, write = extend.new_empty((2, capacity, _native.PLAN_ROW_BYTES), dtype=torch.uint8)
     status = extend.new_empty(1, dtype=torch.int32)
-    counts = plan_prefill(extend, seq, compress, write, ratio, overlap, pad, status=status)
+    counts = plan_prefill(
+        extend, seq, compress, write, ratio, overlap, pad, status=status, keep_last=keep_last
+    )
     return Plan(PlanRows(compress[: counts[0]]), PlanRows(write[: counts[1]]), status)

@@ -11,7 +11,7 @@ void* plan_rows(const Tensor& plan, int64_t capacity) {
 
 py::tuple compress_plans(py::handle extend_object, py::handle seq_object, py::handle compress_object,
                          py::handle write_object, py::handle ratio, bool overlap, bool pad,
-                         py::handle status_object) {
+                         py::handle status_object, py::handle keep_last) {
   Call call;
   const Tensor extend_lens = call.tensor(extend_object, "extend_lens");
   const Tensor seq_lens = call.tensor(seq_object, "seq_lens");
@@ -28,6 +28,7 @@ py::tuple compress_plans(py::handle extend_object, py::handle seq_object, py::ha
   params.compress_ratio = integer(ratio, "compress_ratio");
   params.overlap = overlap;
   params.pad = pad;
+  params.keep_last = integer(keep_last, "keep_last");
   if (!status_object.is_none()) {
     const Tensor status = call.tensor(status_object, "status");
     if (status.expect_dtype(kInt32).numel() != 1)

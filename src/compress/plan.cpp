@@ -16,6 +16,7 @@ void check(const PlanPrefillParams& params) {
               "batch_size: expected 0 to %" PRId64 ", got %" PRId64, kMaxLength, params.batch_size);
   KVC_REQUIRE(in_range(params.capacity, int64_t{1} << 56),
               "capacity: expected a number of rows, got %" PRId64, params.capacity);
+  KVC_REQUIRE(params.keep_last >= 0, "keep_last: expected 0 or more, got %" PRId64, params.keep_last);
   const int64_t plan_bytes = params.capacity * sizeof(PlanRow);
   expect_apart({{"extend_lens", params.extend_lens, sizeof(int64_t), params.batch_size},
                 {"seq_lens", params.seq_lens, sizeof(int64_t), params.batch_size}},

@@ -34,6 +34,8 @@ struct Runs {
   Run compress, write;
 };
 
+enum Plan { kCompress, kWrite };
+
 struct Request {
   uint32_t batch_id;
   uint32_t first_ragged_id;
@@ -54,6 +56,11 @@ class Rules {
             {kept_from - prefix, seq - kept_from}};
   }
 
+  // The token in a request's `nth` row of a plan.
+  KVC_HD uint32_t token(Plan plan, const Runs& runs, uint32_t nth) const {
+    return plan == kCompress ? runs.compress.first + nth * ratio : runs.write.first + nth;
+  }
+
   KVC_HD PlanRow row(const Request& request, uint32_t token) const {
     const uint32_t last = span_ - 1;
     return {request.first_ragged_id + token, request.batch_id, request.prefix + token,
@@ -65,6 +72,22 @@ class Rules {
  private:
   uint32_t span_;
   Divisor groups_;
+};
+
+// The same with keep_last. It is a class of its own so that a kernel which keeps nothing does not pay for it.
+class KeepingRules : public Rules {
+ public:
+  explicit KeepingRules(const PlanPrefillParams& params)
+      : Rules(params), keep_last_(uint32_t(std::min(params.keep_last, int64_t{kMaxLength}))) {}
+
+  KVC_HD Runs runs(uint32_t extend, uint32_t seq) const {
+    const Runs needed = Rules::runs(extend, seq);
+    const uint32_t written = clamped(keep_last_, needed.write.count, extend);
+    return {needed.compress, {extend - written, written}};
+  }
+
+ private:
+  uint32_t keep_last_;
 };
 
 }  // namespace kvcanary::compress

@@ -114,7 +114,7 @@ KVC_HD char* append_block(char* plan, const Rules& rules, const Block& block, co
 KVC_HD PlanCounts list_rows(const PlanPrefillParams params) {
   constexpr uint32_t kEagerCompress = 1, kEagerWrite = 4;
   check_lengths(params);
-  const Rules rules(params);
+  const KeepingRules rules(params);
   char* const compress_begin = static_cast<char*>(params.compress_plan);
   char* const write_begin = static_cast<char*>(params.write_plan);
   char *compress = compress_begin, *write = write_begin;

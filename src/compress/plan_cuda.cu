@@ -18,8 +18,6 @@ using SmallBatch = BlockShape<256, 1>;
 using LargeBatch = BlockShape<256, 4>;
 constexpr int kThreadsPerMultiprocessor = 512;
 
-enum Plan { kCompress, kWrite };
-
 struct Totals {
   uint64_t tokens;
   uint32_t rows[2];  // by Plan; no more than `tokens`, so they wrap only once that is a fault
@@ -49,12 +47,11 @@ struct alignas(16) Tile {
     return found;
   }
 
-  __device__ PlanRow row(const Rules& rules, Plan plan, uint32_t index, uint32_t base, int requests) const {
+  template <class RuleSet>
+  __device__ PlanRow row(const RuleSet& rules, Plan plan, uint32_t index, uint32_t base, int requests) const {
     const int i = owner(plan, index, requests);
-    const Runs runs = rules.runs(extend[i], seq[i]);
-    const uint32_t nth = index - first_row[plan][i];
-    const uint32_t token =
-        plan == kCompress ? runs.compress.first + nth * rules.ratio : runs.write.first + nth;
+    const auto runs = rules.runs(extend[i], seq[i]);
+    const uint32_t token = rules.token(plan, runs, index - first_row[plan][i]);
     return rules.row({base + i, first_ragged_id[i], seq[i] - extend[i]}, token);
   }
 };
@@ -83,9 +80,9 @@ struct Lengths {
   }
 };
 
-template <class Shape, bool kAligned>
+template <class Shape, bool kAligned, class RuleSet>
 __global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
-    const __grid_constant__ PlanPrefillParams params, const __grid_constant__ Rules rules) {
+    const __grid_constant__ PlanPrefillParams params, const __grid_constant__ RuleSet rules) {
   using Scan = cub::BlockScan<Totals, Shape::kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
   __shared__ typename Scan::TempStorage scan_storage;
   __shared__ Tile<Shape::kRequests> tile;
@@ -155,17 +152,22 @@ __global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
   }
 }
 
-template <class Shape, bool kAligned>
+template <class Shape, bool kAligned, class RuleSet = Rules>
 void launch_plan(Cuda cuda, const PlanPrefillParams& params) {
   const int64_t wanted = ceil_div<int64_t>(params.capacity, Shape::kThreads);
   const unsigned blocks = capped_blocks(cuda, wanted, kThreadsPerMultiprocessor / Shape::kThreads);
-  launch<plan_kernel<Shape, kAligned>>(cuda, {blocks, Shape::kThreads}, params, Rules(params));
+  launch<plan_kernel<Shape, kAligned, RuleSet>>(cuda, {blocks, Shape::kThreads}, params, RuleSet(params));
 }
 
 }  // namespace
 
 PlanCounts run_plan(Cuda cuda, const PlanPrefillParams& params) {
-  if ((uintptr_t(params.compress_plan) | uintptr_t(params.write_plan)) % sizeof(PlanRow) != 0) {
+  const bool aligned =
+      (uintptr_t(params.compress_plan) | uintptr_t(params.write_plan)) % sizeof(PlanRow) == 0;
+  if (params.keep_last > 0) {
+    aligned ? launch_plan<SmallBatch, true, KeepingRules>(cuda, params)
+            : launch_plan<SmallBatch, false, KeepingRules>(cuda, params);
+  } else if (!aligned) {
     launch_plan<SmallBatch, false>(cuda, params);
   } else if (params.batch_size <= SmallBatch::kRequests) {
     launch_plan<SmallBatch, true>(cuda, params);

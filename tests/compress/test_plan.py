@@ -12,7 +12,7 @@ MAX = 2**32 - 1
 UNTOUCHED = 0x5A
 
 
-def oracle(extend_lens, seq_lens, ratio, overlap):
+def oracle(extend_lens, seq_lens, ratio, overlap, keep_last=0):
     """Visits every token."""
     compress, write, span, ragged_id = [], [], ratio * (2 if overlap else 1), 0
     for batch_id, (extend, seq) in enumerate(zip(extend_lens, seq_lens, strict=True)):
@@ -23,7 +23,7 @@ def oracle(extend_lens, seq_lens, ratio, overlap):
             ragged_id += 1
             if (position + 1) % ratio == 0:
                 compress.append(row)
-            if position >= start:
+            if position >= start or extend - j <= keep_last:
                 write.append(row)
     return compress, write
 
@@ -41,9 +41,11 @@ class Buffers:
         self.plans = [side[offset:][: capacity * 16].view(capacity, 16) for side in self.memory]
         self.status = torch.full((1,), -7, dtype=torch.int32, device=device)
 
-    def plan(self, extend, seq, ratio, overlap, pad):
+    def plan(self, extend, seq, ratio, overlap, pad, keep_last=0):
         lengths = (torch.as_tensor(n, dtype=torch.int64, device=self.memory.device) for n in (extend, seq))
-        return plan_prefill(*lengths, *self.plans, ratio, overlap, pad, status=self.status)
+        return plan_prefill(
+            *lengths, *self.plans, ratio, overlap, pad, status=self.status, keep_last=keep_last
+        )
 
     def assert_holds(self, plans, padded, status):
         untouched = bytes([UNTOUCHED])
@@ -55,11 +57,11 @@ class Buffers:
         assert self.status.item() == status
 
 
-def check(device, extend, seq, ratio, overlap, pad=False, spare=0, offset=16):
+def check(device, extend, seq, ratio, overlap, pad=False, spare=0, offset=16, keep_last=0):
     buffers = Buffers(device, sum(extend) + spare, offset)
-    want = oracle(extend, seq, ratio, overlap)
+    want = oracle(extend, seq, ratio, overlap, keep_last)
     padded = pad or device.type == "cuda"
-    counts = buffers.plan(extend, seq, ratio, overlap, pad)
+    counts = buffers.plan(extend, seq, ratio, overlap, pad, keep_last)
     assert counts == tuple(buffers.capacity if padded else len(rows) for rows in want)
     buffers.assert_holds(want, padded, status=0)
     return want
@@ -84,6 +86,13 @@ def test_worked_examples(device):
     assert (compress, write) == ([(0, 0, 127, 127)], [(1, 0, 128, 126), (2, 0, 129, 125)])
 
 
+@pytest.mark.parametrize("capacity", [None, 2])
+def test_keep_last_writes_the_state_that_a_rejected_draft_needs_again(device, capacity):
+    lengths = torch.tensor([[2], [128]], device=device)
+    assert not make_plan(*lengths, 128, capacity=capacity).write.valid.any()
+    assert make_plan(*lengths, 128, capacity=capacity, keep_last=2).write.position.tolist() == [126, 127]
+
+
 @settings(max_examples=250)
 @given(
     requests=st.lists(
@@ -95,10 +104,11 @@ def test_worked_examples(device):
     pad=st.booleans(),
     spare=st.sampled_from([0, 1, 989]),
     offset=st.sampled_from([16, 16, 1, 4, 8]),
+    keep_last=st.sampled_from([0, 0, 0, 1, 2, 10, 130, MAX, 2**32, 2**63 - 1]),
 )
-def test_any_good_batch(device, requests, ratio, overlap, pad, spare, offset):
+def test_any_good_batch(device, requests, ratio, overlap, pad, spare, offset, keep_last):
     extend, seq = [n for n, _ in requests], [min(n + prefix, MAX) for n, prefix in requests]
-    check(device, extend, seq, ratio, overlap and ratio < 2**31, pad, spare, offset)
+    check(device, extend, seq, ratio, overlap and ratio < 2**31, pad, spare, offset, keep_last)
 
 
 @pytest.mark.every_isa
@@ -121,6 +131,7 @@ def test_any_batch_size(device, batch, longest):
     seq = [n + rng.randint(0, 999) for n in extend]
     check(device, extend, seq, 4, True, pad=True, spare=70_000)
     check(device, extend, seq, 128, False, offset=3)
+    check(device, extend[:1025], seq[:1025], 4, False, keep_last=3)
 
 
 @pytest.mark.parametrize("before", [0, 3000])
@@ -174,6 +185,8 @@ def test_hostile_lengths(device, requests, capacity):
         (ValueError, "span fits in 32 bits", lambda b: {"compress_ratio": 2**32 + 4, "is_overlap": False}),
         (ValueError, "compress_ratio: expected", lambda b: {"compress_ratio": 2**64}),
         (TypeError, "compress_ratio: expected an integer", lambda b: {"compress_ratio": 4.0}),
+        (ValueError, "keep_last: expected 0 or more, got -1", lambda b: {"keep_last": -1}),
+        (TypeError, "keep_last: expected an integer", lambda b: {"keep_last": None}),
         (ValueError, "write_plan: .* overlaps compress_plan", lambda b: {"write_plan": b.plans[0]}),
         (ValueError, "overlaps compress_plan", lambda b: {"write_plan": b.memory[0, 32:160].view(8, 16)}),
         (ValueError, "overlaps seq_lens", lambda b: {"seq_lens": b.plans[1][7].view(torch.int64)}),

@@ -49,7 +49,8 @@ void compress_plan(Hostile& input) {
                               .compress_ratio = input.spoil(4),
                               .overlap = input.below(2) == 1,
                               .pad = input.below(2) == 1,
-                              .status = input.buffer<int32_t>(1)};
+                              .status = input.buffer<int32_t>(1),
+                              .keep_last = input.spoil(input.below(4))};
   input.break_one(params, {&PlanPrefillParams::batch_size, &PlanPrefillParams::capacity});
   PlanCounts counts;
   CHECK_SURVIVES(plan_prefill(params, &counts, input.cpu()));

@@ -1,6 +1,7 @@
 // Logits and planner calls as a user makes them, then with sizes, strides and pointers that no tensor can
 // have.
 #include <cmath>
+#include <cstddef>
 #include <cstring>
 #include <initializer_list>
 
@@ -97,6 +98,17 @@ void check_planner() {
   CHECK_OK(plan(good, Device{}));
   for (auto field : {&P::batch_size, &P::capacity, &P::compress_ratio})
     expect_refused(plan, good, field, kImpossible);
+  expect_refused(plan, good, &P::keep_last, {int64_t{-1}});
+
+  P keeping = good;
+  keeping.overlap = false;
+  keeping.keep_last = 3;
+  CHECK_OK(plan_prefill(keeping, &counts, Device{}));
+  CHECK(counts.write_rows == 6);
+  keeping.struct_size = offsetof(P, keep_last);  // a caller whose header lacks the field
+  CHECK_OK(plan_prefill(keeping, &counts, Device{}));
+  CHECK(counts.write_rows == 4);
+
   expect_refused<P, void*>(plan, good, &P::write_plan, {nullptr, compress + 11});
   expect_refused<P, const int64_t*>(plan, good, &P::seq_lens, {nullptr});
 }
