@@ -66,4 +66,33 @@ KVCANARY_API int64_t token_logprobs_scratch_bytes(int64_t rows, int64_t columns)
 
 KVCANARY_API Status token_logprobs(const TokenLogprobsParams& params, const Device& device);
 
+// What token_scores adds to token_logprobs. Tokens are ordered by their logits, and then by lower id.
+struct TokenScoresParams {
+  uint64_t struct_size = sizeof(TokenScoresParams);
+
+  int64_t top_k = 0;           // 0 to columns
+  float* top = nullptr;        // [rows, top_k], packed: the logprobs of the first tokens in that order
+  int64_t* top_ids = nullptr;  // [rows, top_k], packed
+  int64_t* ranks =
+      nullptr;  // [rows]: how many logits are at least the row's first target's; 0 if it has none
+  float* entropy = nullptr;  // [rows], in nats
+
+  // These truncate in this order, and each renormalises. A token that is left out has a logprob of -inf.
+  int64_t keep_top_k = INT64_MAX;  // 1 or more: keeps that many tokens, and any that tie with the last
+  double top_p = 1;                // (0, 1]: keeps the fewest tokens whose probability reaches it
+  double min_p = 0;  // [0, 1]: keeps the tokens with at least this share of the highest probability
+  // Each is [rows], or null, and replaces the number above. A row whose entry is out of range gives NaN.
+  const int64_t* row_keep_top_k = nullptr;
+  const float* row_top_p = nullptr;
+  const float* row_min_p = nullptr;
+};
+
+// Twice what token_logprobs needs. Gives -1 for a shape that token_scores refuses.
+KVCANARY_API int64_t token_scores_scratch_bytes(int64_t rows, int64_t columns);
+
+// token_logprobs and more, for at most 2^31 - 1 columns. `logprobs.scratch` must be aligned to 16 bytes and
+// hold token_scores_scratch_bytes.
+KVCANARY_API Status token_scores(const TokenLogprobsParams& logprobs, const TokenScoresParams& params,
+                                 const Device& device);
+
 }  // namespace kvcanary

@@ -22,6 +22,28 @@ def token_logprobs(
     /,
 ) -> None: ...
 def token_logprobs_scratch_bytes(rows: int, columns: int, /) -> int: ...
+def token_scores(
+    logits: Tensor,
+    targets: Tensor,
+    out: Tensor,
+    top: Tensor,
+    top_ids: Tensor,
+    ranks: Tensor,
+    entropy: Tensor,
+    scratch: Tensor,
+    top_k: int,
+    cap: float | None,
+    temperature: float | None,
+    row_temperatures: Tensor | None,
+    keep_top_k: int | None,
+    row_keep_top_k: Tensor | None,
+    top_p: float | None,
+    row_top_p: Tensor | None,
+    min_p: float | None,
+    row_min_p: Tensor | None,
+    /,
+) -> None: ...
+def token_scores_scratch_bytes(rows: int, columns: int, /) -> int: ...
 
 RECORD_BYTES: int
 VIOLATION_FIELDS: int

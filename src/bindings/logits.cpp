@@ -119,10 +119,24 @@ void softcap_into(py::handle x_object, py::handle out_object, py::handle cap, py
   call.run([&](const Device& device) { return softcap(params, device); });
 }
 
-void token_logprobs_into(py::handle logits_object, py::handle targets_object, py::handle out_object,
-                         py::handle scratch_object, py::handle cap, py::handle temperature,
-                         py::handle row_temperatures) {
-  Call call;
+template <class T>
+T* packed(Call& call, py::handle object, const char* name, std::initializer_list<int64_t> shape) {
+  const Tensor tensor = call.tensor(object, name);
+  return tensor.expect_dtype(sizeof(T) == 4 ? kFloat32 : kInt64)
+      .expect_shape(shape)
+      .expect_contiguous()
+      .data<T>();
+}
+
+// A setting that has one value for each row, or null for None.
+template <class T>
+const T* for_each_row(Call& call, py::handle object, const char* name, int64_t rows) {
+  return object.is_none() ? nullptr : packed<T>(call, object, name, {rows});
+}
+
+TokenLogprobsParams logprobs_params(Call& call, py::handle logits_object, py::handle targets_object,
+                                    py::handle out_object, py::handle scratch_object, py::handle cap,
+                                    py::handle temperature, py::handle row_temperatures) {
   TokenLogprobsParams params;
   const Tensor logits = call.tensor(logits_object, "logits");
   params.logits_type = float_type(logits);
@@ -147,11 +161,7 @@ void token_logprobs_into(py::handle logits_object, py::handle targets_object, py
 
   params.cap = cap_value(cap);
   if (!temperature.is_none()) params.temperature = real(temperature, "temperature");
-  if (!row_temperatures.is_none()) {
-    const Tensor each = call.tensor(row_temperatures, "temperature");
-    params.row_temperatures =
-        each.expect_dtype(kFloat32).expect_shape({params.rows}).expect_contiguous().data<float>();
-  }
+  params.row_temperatures = for_each_row<float>(call, row_temperatures, "temperature", params.rows);
 
   const Tensor out = call.tensor(out_object, "out");
   targets.ndim() == 2 ? out.expect_shape({params.rows, params.targets_per_row})
@@ -160,7 +170,39 @@ void token_logprobs_into(py::handle logits_object, py::handle targets_object, py
   const Tensor scratch = call.tensor(scratch_object, "scratch");
   params.scratch = scratch.expect_dtype(kUInt8).expect_contiguous().data();
   params.scratch_bytes = scratch.numel();
+  return params;
+}
+
+void token_logprobs_into(py::handle logits, py::handle targets, py::handle out, py::handle scratch,
+                         py::handle cap, py::handle temperature, py::handle row_temperatures) {
+  Call call;
+  const TokenLogprobsParams params =
+      logprobs_params(call, logits, targets, out, scratch, cap, temperature, row_temperatures);
   call.run([&](const Device& device) { return token_logprobs(params, device); });
+}
+
+void token_scores_into(py::handle logits, py::handle targets, py::handle out, py::handle top,
+                       py::handle top_ids, py::handle ranks, py::handle entropy, py::handle scratch,
+                       py::handle top_k, py::handle cap, py::handle temperature, py::handle row_temperatures,
+                       py::handle keep_top_k, py::handle row_keep_top_k, py::handle top_p,
+                       py::handle row_top_p, py::handle min_p, py::handle row_min_p) {
+  Call call;
+  const TokenLogprobsParams logprobs =
+      logprobs_params(call, logits, targets, out, scratch, cap, temperature, row_temperatures);
+  const int64_t rows = logprobs.rows;
+  TokenScoresParams params;
+  params.top_k = integer(top_k, "top_k");
+  params.top = packed<float>(call, top, "top", {rows, params.top_k});
+  params.top_ids = packed<int64_t>(call, top_ids, "top_ids", {rows, params.top_k});
+  params.ranks = packed<int64_t>(call, ranks, "ranks", {rows});
+  params.entropy = packed<float>(call, entropy, "entropy", {rows});
+  if (!keep_top_k.is_none()) params.keep_top_k = integer(keep_top_k, "keep_top_k");
+  if (!top_p.is_none()) params.top_p = real(top_p, "top_p");
+  if (!min_p.is_none()) params.min_p = real(min_p, "min_p");
+  params.row_keep_top_k = for_each_row<int64_t>(call, row_keep_top_k, "keep_top_k", rows);
+  params.row_top_p = for_each_row<float>(call, row_top_p, "top_p", rows);
+  params.row_min_p = for_each_row<float>(call, row_min_p, "min_p", rows);
+  call.run([&](const Device& device) { return token_scores(logprobs, params, device); });
 }
 
 }  // namespace
@@ -170,6 +212,8 @@ void bind_logits(py::module_& module) {
   module.def("softcap", softcap_into);
   module.def("token_logprobs", token_logprobs_into);
   module.def("token_logprobs_scratch_bytes", token_logprobs_scratch_bytes);
+  module.def("token_scores", token_scores_into);
+  module.def("token_scores_scratch_bytes", token_scores_scratch_bytes);
 }
 
 }  // namespace kvcanary::bindings

@@ -4,7 +4,7 @@
 // after that leader, whose prefix is always the shorter, so the order has no cycle.
 #pragma once
 
-#include "guard/team.h"
+#include "common/team.h"
 #include "guard/writers.h"
 #ifdef __CUDACC__
 #include "digest/chain.cuh"

@@ -2,9 +2,9 @@
 // reads nothing from the log, which may have been full. One team runs it, and only after a finding.
 #pragma once
 
+#include "common/team.h"
 #include "guard/last_good.h"
 #include "guard/read_rules.h"
-#include "guard/team.h"
 
 namespace kvcanary::guard {
 

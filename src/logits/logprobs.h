@@ -52,24 +52,15 @@ struct Weigher {
   }
 };
 
-template <class LogitType, class CapType>
-struct Logprobs {
-  using Logit = LogitType;
-
+// The rules that do not depend on how the logits are stored.
+template <class CapType>
+struct Softmax {
   TokenLogprobsParams params;
   int64_t segments;  // in a row
   CapType cap;
 
-  KVC_HD const Logit* logits(int64_t row) const {
-    return static_cast<const Logit*>(params.logits) + row * params.logits_row_stride;
-  }
-
   KVC_HD int segment_length(int64_t segment) const {
     return int(std::min(params.columns - segment * kSegment, int64_t{kSegment}));
-  }
-
-  KVC_HD Partial* partials(int64_t row) const {
-    return static_cast<Partial*>(params.scratch) + row * segments;
   }
 
   KVC_HD double temperature(int64_t row) const {
@@ -84,11 +75,11 @@ struct Logprobs {
     return {cap, origin == -INFINITY ? 0 : origin, float(M_LOG2E) / float(temperature)};
   }
 
-  KVC_HD float target_logit(int64_t row, int64_t index) const {
+  // As the caller gave it, so perhaps not a column.
+  KVC_HD int64_t target(int64_t row, int64_t index) const {
     const int64_t at = row * params.targets_row_stride + index * params.targets_column_stride;
-    const int64_t target = params.target_bytes == 8 ? static_cast<const int64_t*>(params.targets)[at]
-                                                    : static_cast<const int32_t*>(params.targets)[at];
-    return in_range(target, params.columns) ? widen(logits(row)[target]) : NAN;
+    return params.target_bytes == 8 ? static_cast<const int64_t*>(params.targets)[at]
+                                    : static_cast<const int32_t*>(params.targets)[at];
   }
 
   // In fp64, because a low temperature magnifies the cap's rounding, and this runs only once per result.
@@ -98,12 +89,31 @@ struct Logprobs {
   }
 };
 
+template <class LogitType, class CapType>
+struct Logprobs : Softmax<CapType> {
+  using Logit = LogitType;
+  using Softmax<CapType>::params;
+
+  KVC_HD const Logit* logits(int64_t row) const {
+    return static_cast<const Logit*>(params.logits) + row * params.logits_row_stride;
+  }
+
+  KVC_HD Partial* partials(int64_t row) const {
+    return static_cast<Partial*>(params.scratch) + row * this->segments;
+  }
+
+  KVC_HD float target_logit(int64_t row, int64_t index) const {
+    const int64_t column = this->target(row, index);
+    return in_range(column, params.columns) ? widen(logits(row)[column]) : NAN;
+  }
+};
+
 template <class Body>
 void with_logprobs(const TokenLogprobsParams& params, Body&& body) {
   with_float_type(params.logits_type, [&](auto logit) {
     with_cap(params.cap, [&](auto cap) {
       using Op = Logprobs<decltype(logit), decltype(cap)>;
-      body(Op{params, ceil_div<int64_t>(params.columns, kSegment), cap});
+      body(Op{{params, ceil_div<int64_t>(params.columns, kSegment), cap}});
     });
   });
 }

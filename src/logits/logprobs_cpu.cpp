@@ -1,5 +1,6 @@
 #include "common/parallel.h"
 #include "common/vectorised.h"
+#include "logits/fold.h"
 #include "logits/logprobs.h"
 
 namespace kvcanary::logits {
@@ -8,33 +9,18 @@ namespace {
 constexpr int64_t kSegmentsPerGrain = 64;
 constexpr int64_t kResultsPerGrain = 2048;
 
-// The compiler may not reorder a floating-point reduction, so the loops keep this many running values.
-constexpr int kLanes = 32;
-
-template <class Combine>
-KVC_HD float fold(const float* values, int count, float identity, Combine combine) {
-  float lanes[kLanes];
-  std::fill_n(lanes, kLanes, identity);
-  int at = 0;
-  for (; at + kLanes <= count; at += kLanes) {
-#pragma GCC unroll 4  // after vectorising; unrolled in full first, it would stay scalar
-    for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = combine(lanes[lane], values[at + lane]);
-  }
-  for (int lane = 0; at + lane < count; ++lane) lanes[lane] = combine(lanes[lane], values[at + lane]);
-  for (int lane = 1; lane < kLanes; ++lane) lanes[0] = combine(lanes[0], lanes[lane]);
-  return lanes[0];
-}
-
 template <class Op>
 KVC_HD void reduce_segment(const Op* op, int64_t row, int64_t segment) {
   const auto* logits = op->logits(row) + segment * kSegment;
   const int count = op->segment_length(segment);
   alignas(64) float values[kSegment];
   for (int i = 0; i < count; ++i) values[i] = widen(logits[i]);
-  const float peak = fold(values, count, -INFINITY, [](float a, float b) { return a > b ? a : b; });
+  const auto value = [&](int i) { return values[i]; };
+  const float peak = fold_in_lanes(count, -INFINITY, [](float a, float b) { return a > b ? a : b; }, value);
   const auto weigh = op->weigher(peak, op->temperature(row));
   for (int i = 0; i < count; ++i) values[i] = weigh(values[i]);
-  op->partials(row)[segment] = {peak, fold(values, count, 0, [](float a, float b) { return a + b; })};
+  op->partials(row)[segment] = {peak,
+                                fold_in_lanes(count, 0.0f, [](float a, float b) { return a + b; }, value)};
 }
 
 template <class Op>

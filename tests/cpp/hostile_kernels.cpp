@@ -88,7 +88,9 @@ void score_logits(Hostile& input) {
                 stride = input.below(2) * columns + input.below(5);
   const int64_t targets = input.below(4), across = input.below(3), down = input.below(9);
   const int64_t reach = rows && targets ? (rows - 1) * down + (targets - 1) * across + 1 : 0;
-  const int64_t scratch = std::max<int64_t>(token_logprobs_scratch_bytes(rows, columns), 0);
+  const bool all_scores = input.below(2);
+  const auto scratch_bytes = all_scores ? token_scores_scratch_bytes : token_logprobs_scratch_bytes;
+  const int64_t scratch = std::max<int64_t>(scratch_bytes(rows, columns), 0);
   const auto type = FloatType(input.below(3));
   const bool narrow = input.below(2);
   P params = {.rows = rows,
@@ -109,5 +111,25 @@ void score_logits(Hostile& input) {
               .scratch_bytes = scratch};
   input.break_one(params, {&P::rows, &P::columns, &P::logits_row_stride, &P::targets_per_row,
                            &P::targets_row_stride, &P::targets_column_stride, &P::scratch_bytes});
-  CHECK_SURVIVES(token_logprobs(params, input.cpu()));
+  if (!all_scores) {
+    CHECK_SURVIVES(token_logprobs(params, input.cpu()));
+    return;
+  }
+
+  const int64_t top_k = std::min(input.size(40, 1100), columns);
+  const auto fractions = [&] { return input.values<float>(rows, [](int64_t row) { return row % 2; }); };
+  TokenScoresParams scores = {.top_k = top_k,
+                              .top = input.buffer<float>(rows * top_k),
+                              .top_ids = input.buffer<int64_t>(rows * top_k),
+                              .ranks = input.buffer<int64_t>(rows),
+                              .entropy = input.buffer<float>(rows),
+                              .keep_top_k = input.spoil(1 + input.below(200)),
+                              .top_p = scalar(input, 0.9),
+                              .min_p = scalar(input, 0.01),
+                              .row_keep_top_k = input.below(4) ? nullptr : input.counting(rows),
+                              .row_top_p = input.below(4) ? nullptr : fractions(),
+                              .row_min_p = input.below(4) ? nullptr : fractions()};
+  input.break_one(scores, {&TokenScoresParams::top_k, &TokenScoresParams::keep_top_k});
+  CHECK_SURVIVES(token_scores(params, scores, input.cpu()));
+  for (int64_t i = 0; i < rows * top_k; ++i) CHECK(scores.top_ids[i] >= 0 && scores.top_ids[i] < columns);
 }

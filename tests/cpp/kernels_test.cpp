@@ -76,6 +76,37 @@ void check_token_logprobs() {
   expect_refused(token_logprobs, good, &P::target_bytes, {0, 2});
 }
 
+void check_token_scores() {
+  using P = TokenScoresParams;
+  const float logits[4] = {1, 1, -INFINITY, 1};
+  const int64_t target = 3;
+  float logprob, top[2], entropy;
+  int64_t top_ids[2], rank;
+  alignas(16) char scratch[32];
+  CHECK(token_scores_scratch_bytes(1, 4) == 16 && token_scores_scratch_bytes(1, int64_t{1} << 31) == -1);
+  TokenLogprobsParams logprobs{.rows = 1,
+                               .columns = 4,
+                               .logits = logits,
+                               .targets = &target,
+                               .output = &logprob,
+                               .scratch = scratch,
+                               .scratch_bytes = 16};
+  const auto score = [&](const P& params, const Device& device) {
+    return token_scores(logprobs, params, device);
+  };
+  const P good{.top_k = 2, .top = top, .top_ids = top_ids, .ranks = &rank, .entropy = &entropy, .top_p = 0.5};
+  CHECK_OK(score(good, Device{}));
+  CHECK(logprob == -INFINITY && rank == 3 && top_ids[0] == 0 && top_ids[1] == 1);
+  CHECK(std::abs(top[1] + std::log(2)) < 1e-6 && std::abs(entropy - std::log(2)) < 1e-6);
+
+  expect_refused(score, good, &P::top_k, kImpossible);
+  expect_refused<P, float*>(score, good, &P::entropy, {nullptr, top + 1, &logprob});
+  expect_refused<P, const float*>(score, good, &P::row_top_p, {top, &logprob});
+  expect_refused(score, good, &P::struct_size, {uint64_t{0}, uint64_t{sizeof(P) + 8}});
+  logprobs.scratch = scratch + 8;
+  CHECK(score(good, Device{}) == Status::kInvalidArgument && std::strstr(last_error(), "aligned to 16"));
+}
+
 void check_planner() {
   using P = PlanPrefillParams;
   const int64_t lengths[] = {6, 6};
@@ -116,5 +147,6 @@ void check_planner() {
 int main() {
   check_softcap();
   check_token_logprobs();
+  check_token_scores();
   check_planner();
 }

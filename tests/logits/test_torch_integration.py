@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvcanary.logits import softcap, softcap_, token_logprobs
+from kvcanary.logits import softcap, softcap_, token_logprobs, token_scores
 
 
 def pipeline(shards, targets, temperature):
@@ -13,6 +13,8 @@ def pipeline(shards, targets, temperature):
         wide,
         token_logprobs(wide, targets, cap=9.0),
         token_logprobs(logits, targets, temperature=temperature),
+        token_scores(logits, targets, cap=9.0).top_ids,
+        *token_scores(wide, targets, 3, keep_top_k=40, top_p=temperature / 2, min_p=0.01),
     )
 
 
@@ -39,12 +41,15 @@ def test_opcheck(device):
     torch.library.opcheck(ops.softcap_, (shards, 30.0))
     torch.library.opcheck(ops.softcap, (shards, torch.empty(3, 200, device=device), 30.0, 0.5, 200))
     torch.library.opcheck(ops.token_logprobs, (shards[0], targets % 111, 30.0, None, temperature))
+    truncation = (40, None, None, temperature / 2, 0.01, None)
+    torch.library.opcheck(ops.token_scores, (shards[0], targets % 111, 3, 30.0, 0.7, None, *truncation))
 
 
 def test_inputs_may_require_grad_and_results_never_do(device):
     logits = torch.randn(2, 9, device=device, requires_grad=True)
     assert not softcap(logits, 30.0).requires_grad
     assert not token_logprobs(logits, torch.arange(2, device=device)).requires_grad
+    assert not any(each.requires_grad for each in token_scores(logits, torch.arange(2, device=device)))
 
 
 @pytest.mark.cuda
@@ -66,7 +71,8 @@ def test_the_thread_count_changes_no_result():
     try:
         for threads in (1, 3):
             torch.set_num_threads(threads)
-            results.append((softcap(logits[:, 1:], 30.0), token_logprobs(logits, targets, cap=30.0)))
+            scores = token_scores(logits, targets, top_p=0.9)
+            results.append((softcap(logits[:, 1:], 30.0), token_logprobs(logits, targets, cap=30.0), *scores))
     finally:
         torch.set_num_threads(before)
     torch.testing.assert_close(*results, rtol=0, atol=0)

@@ -2,7 +2,7 @@
 
 from kvcanary.logits._logprobs import LogprobRequest, Logprobs
 from kvcanary.logits._modes import Decode, FullLogits, ItemScoring, Prefill
-from kvcanary.logits._ops import softcap, softcap_, token_logprobs
+from kvcanary.logits._ops import TokenScores, softcap, softcap_, token_logprobs, token_scores
 from kvcanary.logits._processor import LogitsOutput, LogitsProcessor
 
 __all__ = [
@@ -14,7 +14,9 @@ __all__ = [
     "LogprobRequest",
     "Logprobs",
     "Prefill",
+    "TokenScores",
     "softcap",
     "softcap_",
     "token_logprobs",
+    "token_scores",
 ]

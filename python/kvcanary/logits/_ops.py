@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from numbers import Integral
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -10,7 +11,9 @@ from torch.autograd.graph import increment_version
 from torch.compiler import is_compiling
 
 from kvcanary import _native
-from kvcanary._arguments import expect_tensor
+from kvcanary._arguments import expect_integer, expect_tensor
+
+_Number = TypeVar("_Number", int, float)
 
 
 def softcap_(x: Tensor, cap: float) -> Tensor:
@@ -56,15 +59,74 @@ def token_logprobs(
     """
     expect_tensor(logits, "logits")
     expect_tensor(targets, "targets")
-    each = None
-    if isinstance(temperature, Tensor):
-        each = temperature.detach().float()
-        each = (each.expand(logits.shape[:1]) if each.ndim == 0 else each).contiguous()
-        temperature = None
+    temperature, each = _number_or_rows(temperature, logits, torch.float32)
     if is_compiling():
         result: Tensor = torch.ops.kvcanary.token_logprobs(logits.detach(), targets, cap, temperature, each)
         return result
     return _token_logprobs(logits, targets, cap, temperature, each)
+
+
+class TokenScores(NamedTuple):
+    """Floats are fp32 and integers int64."""
+
+    logprobs: Tensor
+    """One for each target."""
+    top: Tensor
+    """[rows, top_k]: the logprobs of the likeliest tokens, in order. Lower ids win ties."""
+    top_ids: Tensor
+    ranks: Tensor
+    """[rows]: how many logits are at least the row's first target's, so 1 is the likeliest. 0 for no target."""
+    entropy: Tensor
+    """[rows], in nats."""
+
+
+def token_scores(
+    logits: Tensor,
+    targets: Tensor,
+    top_k: int = 5,
+    *,
+    cap: float | None = None,
+    temperature: float | Tensor | None = None,
+    keep_top_k: int | Tensor | None = None,
+    top_p: float | Tensor | None = None,
+    min_p: float | Tensor | None = None,
+) -> TokenScores:
+    """`token_logprobs`, the `top_k` likeliest tokens, the target's rank and the entropy, in one read.
+
+    `keep_top_k`, `top_p` and `min_p`, each a number or a tensor [rows], truncate in that order and renormalise,
+    as a sampler does. A token that is left out gets -inf, and a row whose entry is out of range NaN.
+    """
+    expect_tensor(logits, "logits")
+    expect_tensor(targets, "targets")
+    _expect_logits(logits)
+    expect_integer(top_k, "top_k", 0, logits.shape[1])
+    if isinstance(keep_top_k, Tensor) and keep_top_k.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"keep_top_k: expected dtype int64 or int32, got {keep_top_k.dtype}")
+    settings = (
+        cap,
+        *_number_or_rows(temperature, logits, torch.float32),
+        *_number_or_rows(keep_top_k, logits, torch.int64),
+        *_number_or_rows(top_p, logits, torch.float32),
+        *_number_or_rows(min_p, logits, torch.float32),
+    )
+    if is_compiling():
+        return TokenScores(*torch.ops.kvcanary.token_scores(logits.detach(), targets, top_k, *settings))
+    return TokenScores(*_token_scores(logits, targets, top_k, *settings))
+
+
+def _number_or_rows(
+    setting: _Number | Tensor | None, logits: Tensor, dtype: torch.dtype
+) -> tuple[_Number | None, Tensor | None]:
+    """A registered op has no argument that may be either, so each such setting is two."""
+    if not isinstance(setting, Tensor):
+        return setting, None
+    each = setting.detach().to(dtype)
+    return None, (each.expand(logits.shape[:1]) if each.ndim == 0 else each).contiguous()
+
+
+def _expect_logits(logits: Tensor) -> None:
+    if logits.ndim != 2 or logits.shape[1] == 0:
+        raise ValueError(f"logits: expected shape [rows, vocab] with vocab > 0, got {list(logits.shape)}")
 
 
 def _softcap_result(x: Tensor, vocab_size: int | None) -> Tensor:
@@ -83,13 +145,34 @@ def _token_logprobs_result(logits: Tensor, targets: Tensor, *_: object) -> Tenso
 def _token_logprobs(
     logits: Tensor, targets: Tensor, cap: float | None, temperature: float | None, each: Tensor | None
 ) -> Tensor:
-    if logits.ndim != 2 or logits.shape[1] == 0:
-        raise ValueError(f"logits: expected shape [rows, vocab] with vocab > 0, got {list(logits.shape)}")
+    _expect_logits(logits)
     out = _token_logprobs_result(logits, targets)
     # torch's allocator keeps this safe across streams and graph captures.
     scratch = logits.new_empty(_native.token_logprobs_scratch_bytes(*logits.shape), dtype=torch.uint8)
     _native.token_logprobs(logits, targets, out, scratch, cap, temperature, each)
     return out
+
+
+_Scores = tuple[Tensor, Tensor, Tensor, Tensor, Tensor]
+
+
+def _token_scores_result(logits: Tensor, targets: Tensor, top_k: int, *_: object) -> _Scores:
+    rows = logits.shape[0]
+    return (
+        _token_logprobs_result(logits, targets),
+        logits.new_empty((rows, top_k), dtype=torch.float32),
+        logits.new_empty((rows, top_k), dtype=torch.int64),
+        logits.new_empty(rows, dtype=torch.int64),
+        logits.new_empty(rows, dtype=torch.float32),
+    )
+
+
+def _token_scores(logits: Tensor, targets: Tensor, top_k: int, *settings: Any) -> _Scores:
+    scores = _token_scores_result(logits, targets, top_k)
+    # A shape that is about to be refused needs -1 bytes.
+    scratch = logits.new_empty(max(_native.token_scores_scratch_bytes(*logits.shape), 0), dtype=torch.uint8)
+    _native.token_scores(logits, targets, *scores, scratch, top_k, *settings)
+    return scores
 
 
 def _register(name: str, schema: str, kernel: Callable[..., object], fake: Callable[..., object]) -> None:
@@ -111,4 +194,12 @@ _register(
     "(Tensor logits, Tensor targets, float? cap, float? temperature, Tensor? row_temperatures) -> Tensor",
     _token_logprobs,
     _token_logprobs_result,
+)
+_register(
+    "kvcanary::token_scores",
+    "(Tensor logits, Tensor targets, SymInt top_k, float? cap, float? temperature, Tensor? row_temperatures, "
+    "SymInt? keep_top_k, Tensor? row_keep_top_k, float? top_p, Tensor? row_top_p, float? min_p, Tensor? row_min_p)"
+    " -> (Tensor, Tensor, Tensor, Tensor, Tensor)",
+    _token_scores,
+    _token_scores_result,
 )
