@@ -73,9 +73,8 @@ struct TokenScoresParams {
   int64_t top_k = 0;           // 0 to columns
   float* top = nullptr;        // [rows, top_k], packed: the logprobs of the first tokens in that order
   int64_t* top_ids = nullptr;  // [rows, top_k], packed
-  int64_t* ranks =
-      nullptr;  // [rows]: how many logits are at least the row's first target's; 0 if it has none
-  float* entropy = nullptr;  // [rows], in nats
+  int64_t* ranks = nullptr;    // [rows]: how many logits are at least the first target's; 0 for no target
+  float* entropy = nullptr;    // [rows], in nats
 
   // These truncate in this order, and each renormalises. A token that is left out has a logprob of -inf.
   int64_t keep_top_k = INT64_MAX;  // 1 or more: keeps that many tokens, and any that tie with the last

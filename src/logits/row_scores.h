@@ -124,11 +124,15 @@ class RowScores {
     if (truncation.top_p < 1) {
       // Tokens this light cannot together make up even half of what top_p leaves out, so its edge is above
       // them.
-      raise_floor(floor_weighing((1 - truncation.top_p) * float(weight_) / float(2 * op_.params.columns)));
+      const float light = (1 - truncation.top_p) * float(weight_) / float(2 * op_.params.columns);
+      raise_floor(floor_weighing(light));
+      // Unless the row is flat the edge is far higher, and most of the work is in the tokens between.
+      const Key guess = floor_weighing(32 * light);
       // Without the allowance for top_p's own rounding, 0.3 of ten equal tokens would be four.
       const double share = truncation.top_p * (1 - double{FLT_EPSILON});
       const float units = float(uint64_t{1} << (62 - order.column_bits));
-      floor_ = search_.edge(floor_, uint64_t(share * weight_ * units) + 1, ByWeight{*this, units});
+      floor_ =
+          search_.edge(floor_, uint64_t(share * weight_ * units) + 1, ByWeight{*this, units}, false, guess);
     }
     if (floor_ > 0) renormalise();
   }

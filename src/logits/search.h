@@ -65,16 +65,16 @@ class Search {
   }
 
   // The highest key such that the tokens at or above it measure at least `goal`, or `floor` if those at or
-  // above that do not. With `with_ties` it is the lowest key of that level, and `floor` must be such a key
-  // too.
+  // above that do not. Tokens under `guess` are measured only if the others fall short. With `with_ties` the
+  // result is the lowest key of its level, and `floor` and `guess` must be such keys too.
   //
   // Each round narrows the range to one cell of a histogram. Measures are integers, so the order in which
   // lanes add them changes nothing.
   template <class Measure>
-  KVC_HD Key edge(Key floor, uint64_t goal, Measure measure, bool with_ties = false) const {
+  KVC_HD Key edge(Key floor, uint64_t goal, Measure measure, bool with_ties = false, Key guess = 0) const {
     const Key precision = with_ties ? op_.order.keys_per_level() : 1;
-    KeyRange range = {floor, ceiling_};
-    while (range.high - range.low >= precision) {
+    KeyRange range = {guess > floor ? guess : floor, ceiling_};
+    while (range.high - floor >= precision) {
       // Cells are counted down from the top of a level, so none holds parts of two levels.
       int shift = 0;
       while ((range.high - range.low) >> shift >= Workspace::kCells) ++shift;
@@ -86,12 +86,17 @@ class Search {
         Team::add(&workspace_.cells[(range.high - key) >> shift], measure(logit));
       });
       const int cell = cell_that_reaches(goal);
-      if (cell < 0) break;
+      if (cell < 0) {
+        if (range.low == floor) break;
+        range = {floor, range.low - 1};
+        continue;
+      }
       range.high -= Key(cell) << shift;
       const Key reach = (Key{1} << shift) - 1;
       if (range.high - range.low > reach) range.low = range.high - reach;
+      floor = range.low;
     }
-    return range.low & ~(precision - 1);
+    return floor & ~(precision - 1);
   }
 
   // The `count` highest keys, highest first. They lie in the workspace, or in `room` if they are too many.
