@@ -1,13 +1,22 @@
 import math
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
 
-from kvcanary.logits import Decode, FullLogits, ItemScoring, LogitsProcessor, LogprobRequest, Prefill
+from kvcanary.logits import (
+    Decode,
+    FullLogits,
+    ItemScoring,
+    LogitsProcessor,
+    LogprobRequest,
+    Prefill,
+    token_scores,
+)
 
 VOCAB, TOKENS, HIDDEN = 111, 20, 16
 
@@ -21,6 +30,13 @@ def hidden(device):
 @pytest.fixture
 def weight(device):
     return (torch.randint(-8, 9, (128, HIDDEN)) / 8).to(device)
+
+
+@pytest.fixture(params=["token_scores", "topk and sort"])
+def either_search(request, device, monkeypatch):
+    """Each device has one of the two by default, and both must be right on both."""
+    fused_on = (device.type,) if request.param == "token_scores" else ()
+    monkeypatch.setattr("kvcanary.logits._chunk._FUSED_ON", fused_on)
 
 
 def exact(hidden, weight, bias=0, scale=1, cap=None):
@@ -119,6 +135,7 @@ def test_logits_go_to_the_first_rows_of_a_callers_buffer(hidden, weight):
     assert (buffer == 777.0).all()
 
 
+@pytest.mark.usefixtures("either_search")
 @pytest.mark.parametrize("padded_len", [None, 8])
 def test_prompt_logprobs_are_per_request_and_equal_for_any_chunk(device, weight, padded_len):
     lengths = [8, 2, 5, 3, 7, 6]
@@ -146,6 +163,30 @@ def test_prompt_logprobs_are_per_request_and_equal_for_any_chunk(device, weight,
         for other in chunked:
             for field in ("next_tokens", "top", "chosen"):
                 assert torch.equal(getattr(other.logprobs[i], field), getattr(whole.logprobs[i], field))
+
+
+@pytest.mark.usefixtures("either_search")
+@pytest.mark.parametrize("top_p", [1.0, 0.77])
+@pytest.mark.parametrize(
+    ("scale", "cap"), [(None, None), (0.3, 5.0), (1.5, None), (-0.5, 5.0), (0.0, None), (0.01, 1e37)]
+)
+def test_prompt_logprobs_follow_scale_and_cap_and_spare_the_heads_result(
+    hidden, weight, dtype, scale, cap, top_p
+):
+    product = (hidden @ weight.T).to(dtype)
+    before = product.clone()
+    request = LogprobRequest(range(TOKENS), top_k=4, token_ids=range(VOCAB), temperature=0.7, top_p=top_p)
+    processor = LogitsProcessor(VOCAB, scale=scale, cap=cap)
+    got = processor(hidden, lambda rows: product[-len(rows) :], Prefill([TOKENS], logprobs=[request]))
+    check_logprobs(got.logprobs[0], exact(hidden, weight, 0, 1 if scale is None else scale, cap), request)
+    assert torch.equal(product, before)
+
+
+def test_only_the_cpu_searches_with_token_scores_by_default(hidden, weight, monkeypatch):
+    spy = Mock(wraps=token_scores)
+    monkeypatch.setattr("kvcanary.logits._chunk.token_scores", spy)
+    LogitsProcessor(VOCAB, scale=0.5, cap=5.0)(hidden, weight.bfloat16(), **asking(top_k=2, top_p=0.9))
+    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.bfloat16] * hidden.is_cpu
 
 
 def test_the_head_sees_only_needed_rows_and_at_most_a_chunk(hidden, weight):
@@ -274,9 +315,9 @@ print(int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) * 1024
 
 @pytest.mark.large
 def test_peak_memory_follows_the_chunk_on_the_cpu():
-    # Four chunks. Unchunked, their product and logits would take 4 GiB.
+    # Four chunks, each a product of 512 MiB. Two at once, or a copy of one, would be over.
     peak = subprocess.check_output([sys.executable, "-c", MEMORY_PROBE, "2048"])
-    assert 2**29 < int(peak) < 1.25 * 2**30
+    assert 0.4 * 2**30 < int(peak) < 0.75 * 2**30
 
 
 @pytest.mark.cuda

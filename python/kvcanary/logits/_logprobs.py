@@ -1,6 +1,5 @@
 """One request's prompt logprobs, gathered a chunk of rows at a time."""
 
-import math
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 
@@ -8,10 +7,7 @@ import torch
 from torch import Tensor
 
 from kvcanary._arguments import expect_integer, expect_number, integers
-from kvcanary.logits._ops import token_logprobs
-
-# Finding a nucleus takes about 50 bytes a logit, so it goes in smaller steps than the chunk.
-_NUCLEUS_LOGITS = 2**23
+from kvcanary.logits._chunk import is_positive_float, score_chunk
 
 
 @dataclass(frozen=True, eq=False)
@@ -42,7 +38,7 @@ class Logprobs:
 
 
 class Scorer:
-    """Checks a request, then takes the logits of its `rows` in order."""
+    """Checks a request, then takes the head's product for its `rows` in order."""
 
     def __init__(
         self, request: LogprobRequest, name: str, rows: Tensor, vocab: int, device: torch.device
@@ -53,8 +49,7 @@ class Scorer:
         expect_integer(request.top_k, f"{name}.top_k", 0, vocab)
         expect_number(request.temperature, f"{name}.temperature")
         expect_number(request.top_p, f"{name}.top_p")
-        fp32 = torch.finfo(torch.float32)
-        if not fp32.tiny <= request.temperature <= fp32.max:
+        if not is_positive_float(request.temperature):
             raise ValueError(
                 f"{name}.temperature: expected a positive, finite number, got {request.temperature}"
             )
@@ -73,32 +68,35 @@ class Scorer:
                 f"or one fewer, got {len(following)}"
             )
         self._following = len(following)
-        # Columns: the next token, the top k, the chosen ids.
-        self._top = slice(1, 1 + request.top_k)
-        self._targets = torch.full((count, self._top.stop + len(chosen)), -1, device=device)
+        # Columns: the next token, then the chosen ids.
+        self._targets = torch.full((count, 1 + len(chosen)), -1, device=device)
         self._targets[: len(following), 0] = following.to(device)
-        self._targets[:, self._top.stop :] = chosen.to(device)
+        self._targets[:, 1:] = chosen.to(device)
         self._values = torch.empty_like(self._targets, dtype=torch.float32)
+        self._top = self._values.new_empty((count, request.top_k))
+        self._top_ids = self._targets.new_empty((count, request.top_k))
 
-    def take(self, logits: Tensor) -> None:
-        """Score the next `len(logits)` rows, which this may overwrite."""
+    def take(self, product: Tensor, scale: float | None, cap: float | None) -> None:
+        """Score the next `len(product)` rows."""
         done = len(self.rows) - self.remaining
-        rows = slice(done, done + len(logits))
-        request = self.request
-        if request.top_p < 1:
-            for part in torch.split(logits, max(_NUCLEUS_LOGITS // logits.shape[1], 1)):
-                _keep_nucleus(part, request.temperature, request.top_p)
-        if request.top_k:
-            self._targets[rows, self._top] = logits.topk(request.top_k).indices
-        self._values[rows] = token_logprobs(logits, self._targets[rows], temperature=request.temperature)
-        self.remaining -= len(logits)
+        rows = slice(done, done + len(product))
+        self._values[rows], self._top[rows], self._top_ids[rows] = score_chunk(
+            product,
+            self._targets[rows],
+            self._top.shape[1],
+            scale=scale,
+            cap=cap,
+            temperature=float(self.request.temperature),
+            top_p=float(self.request.top_p),
+        )
+        self.remaining -= len(product)
 
     def result(self) -> Logprobs:
         return Logprobs(
             next_tokens=self._values[: self._following, 0].contiguous(),
-            top=self._values[:, self._top].contiguous(),
-            top_ids=self._targets[:, self._top].contiguous(),
-            chosen=self._values[:, self._top.stop :].contiguous(),
+            top=self._top,
+            top_ids=self._top_ids,
+            chosen=self._values[:, 1:].contiguous(),
         )
 
 
@@ -108,12 +106,3 @@ def _token_ids(values: Tensor | Sequence[int], name: str, vocab: int) -> Tensor:
     if ids.is_cpu and len(bad := ids[(ids < -1) | (ids >= vocab)]):
         raise ValueError(f"{name}: expected ids from 0 to {vocab - 1}, or -1 for none, got {int(bad[0])}")
     return ids
-
-
-def _keep_nucleus(logits: Tensor, temperature: float, top_p: float) -> None:
-    """Mask all but the fewest likeliest tokens whose probability reaches `top_p`. Lower ids win ties."""
-    ranked, order = logits.sort(dim=1, descending=True, stable=True)
-    # fp64, or the sum's rounding would move the edge by many tokens.
-    mass = ranked.double().div_(temperature).softmax(1).cumsum_(1)
-    ranked[:, 1:].masked_fill_(mass[:, :-1] >= top_p, -math.inf)
-    logits.scatter_(1, order, ranked)

@@ -96,7 +96,7 @@ class LogitsProcessor(nn.Module):
         if self._shards and self._data_parallel:
             predicted, scored = self._shards.exchange(predicted + scored, hidden_states.device)
         for chunk, row_counts in self._chunks(predicted):
-            self._fill(logits[chunk], project, predicting[chunk], row_counts)
+            _join(self._blocks(project, predicting[chunk], row_counts), logits[chunk], self.cap, self.scale)
         if max(scored):
             self._score(scorers, project, hidden_states, scored)
 
@@ -128,36 +128,45 @@ class LogitsProcessor(nn.Module):
             for first in (i * step for i in range((max(totals) + step - 1) // step))
         ]
 
-    def _fill(self, logits: Tensor, head: Head, rows: Tensor, row_counts: list[int]) -> None:
+    def _blocks(self, head: Head, rows: Tensor, row_counts: list[int]) -> list[Tensor]:
+        """The head's product, as blocks [shards, len(rows), width] that cover the vocabulary in order."""
         if self._shards:
-            blocks = self._shards.project(head, rows, row_counts if self._data_parallel else None)
-        else:
-            blocks = [head(rows)[None]]
-        first = 0
-        for block in blocks:
-            width = min(block.shape[0] * block.shape[2], self.vocab_size - first)
-            softcap(block, self.cap, out=logits[:, first : first + width], scale=self.scale, vocab_size=width)
-            first += width
-        if first < self.vocab_size:
-            raise ValueError(
-                f"head: expected at least vocab_size = {self.vocab_size} columns in all, got {first}"
-            )
+            return self._shards.project(head, rows, row_counts if self._data_parallel else None)
+        return [head(rows)[None]]
+
+    def _product(self, head: Head, rows: Tensor, row_counts: list[int]) -> Tensor:
+        """[len(rows), vocab_size] in the head's dtype. Only shards are copied."""
+        blocks = self._blocks(head, rows, row_counts)
+        if blocks[0].shape[2] >= self.vocab_size:
+            return blocks[0][0, :, : self.vocab_size]
+        return _join(blocks, blocks[0].new_empty((len(rows), self.vocab_size)))
 
     def _score(self, scorers: list[Scorer], head: Head, hidden_states: Tensor, totals: list[int]) -> None:
         rows = torch.cat(
             [hidden_states.new_empty(0, dtype=torch.int64), *(scorer.rows for scorer in scorers)]
         )
-        room = rows.new_empty((min(len(rows), self.chunk_rows), self.vocab_size), dtype=torch.float32)
         waiting = deque(scorers)
         for chunk, row_counts in self._chunks(totals):
-            logits = room[: len(rows[chunk])]
-            self._fill(logits, head, hidden_states[rows[chunk]], row_counts)
-            while len(logits):
+            product = self._product(head, hidden_states[rows[chunk]], row_counts)
+            while len(product):
                 count = waiting[0].remaining
-                waiting[0].take(logits[:count])
-                logits = logits[count:]
+                waiting[0].take(product[:count], self.scale, self.cap)
+                product = product[count:]
                 if not waiting[0].remaining:
                     waiting.popleft()
+            del product  # even an empty view would keep this chunk's memory beside the next one's
+
+
+def _join(blocks: list[Tensor], out: Tensor, cap: float | None = None, scale: float | None = None) -> Tensor:
+    """Fill `out` with the blocks' first columns, scaled and capped."""
+    first, columns = 0, out.shape[1]
+    for block in blocks:
+        width = min(block.shape[0] * block.shape[2], columns - first)
+        softcap(block, cap, out=out[:, first : first + width], scale=scale, vocab_size=width)
+        first += width
+    if first < columns:
+        raise ValueError(f"head: expected at least vocab_size = {columns} columns in all, got {first}")
+    return out
 
 
 def _captured(
