@@ -127,6 +127,46 @@ def test_an_fp32_product_keeps_what_bf16_rounds_away(device, hidden_dtype, monke
     assert 1e-3 < (LogitsProcessor(VOCAB)(hidden, weight).next_token_logits - want).abs().max() < 0.2
 
 
+@pytest.mark.parametrize("weight_dtype", [torch.float32, torch.float16, torch.float64])
+def test_a_bf16_product_has_a_trainers_bits_even_under_autocast(device, weight_dtype):
+    hidden = torch.randn(9, HIDDEN, device=device)
+    linear = nn.Linear(HIDDEN, VOCAB, bias=False, device=device, dtype=weight_dtype)
+    narrow = linear.weight.detach().bfloat16()
+    want = hidden.bfloat16() @ narrow.T
+    processor, request = LogitsProcessor(VOCAB, bf16_product=True), LogprobRequest(top_k=3)
+    for head in (linear, linear.weight, lambda rows: rows @ narrow.T):
+        with torch.autocast(device.type, torch.float16):
+            assert torch.equal(processor(hidden, head).next_token_logits, want.float())
+            [got] = processor(hidden, head, Prefill([9], logprobs=[request])).logprobs
+        check_logprobs(got, want.double(), request)
+    assert linear.weight.dtype == weight_dtype
+
+
+@pytest.mark.parametrize("rows", [0, 2, TOKENS])
+def test_without_the_gather_logits_are_as_wide_as_the_head(hidden, weight, rows):
+    processor = LogitsProcessor(VOCAB, scale=0.5, cap=5.0, chunk_rows=3, skip_all_gather=True)
+    want = exact(hidden[:rows], weight, 0, 0.5, 5.0)
+    close(processor(hidden[:rows], weight).next_token_logits, want)
+    out = hidden.new_empty(TOKENS, 40)
+    processor(hidden[:rows], lambda some: some @ weight[40:80].T, FullLogits(), out=out)
+    close(out[:rows], want[:, 40:80])
+
+
+def test_without_the_gather_logprobs_need_the_whole_head(hidden, weight):
+    processor, request = LogitsProcessor(VOCAB, skip_all_gather=True), LogprobRequest(top_k=2)
+    mode = Prefill([TOKENS], logprobs=[request])
+    check_logprobs(processor(hidden, weight, mode).logprobs[0], exact(hidden, weight), request)
+    with pytest.raises(ValueError, match="head: expected at least vocab_size = 111 columns in all, got 40"):
+        processor(hidden, weight[:40], mode)
+
+
+def test_multimodal_embeddings_are_handed_on(hidden, weight):
+    processor, embeds = LogitsProcessor(VOCAB), hidden + 1
+    for mode in (Decode(), Prefill([TOKENS]), FullLogits(), items(None)["mode"]):
+        assert processor(hidden, weight, mode, mm_input_embeds=embeds).mm_input_embeds is embeds
+    assert processor(hidden, weight).mm_input_embeds is None
+
+
 def test_logits_go_to_the_first_rows_of_a_callers_buffer(hidden, weight):
     buffer = torch.full((5, 128), 777.0, device=hidden.device)
     got = LogitsProcessor(VOCAB)(hidden, weight, Prefill([3, 4]), out=buffer[:, :VOCAB]).next_token_logits
@@ -211,6 +251,26 @@ def test_item_scoring(hidden, weight):
     assert got.next_token_logits is None
 
 
+def test_item_scoring_for_a_batch(hidden, weight):
+    input_ids = torch.ones(TOKENS, dtype=torch.int64, device=hidden.device)
+    input_ids[[2, 5, 8, 12, 13, 17, 19]] = 99  # the last is past the batch's end
+    lengths, rows = torch.tensor([6, 0, 4, 8], device=hidden.device), [[1, 4], [], [7], [11, 12, 16]]
+    common = LogprobRequest(token_ids=[3, 8])
+    own = [LogprobRequest(top_k=2), common, None, LogprobRequest(token_ids=[5], temperature=0.5)]
+    processor = LogitsProcessor(VOCAB, chunk_rows=2)
+    for given, requests in [(common, [common] * 4), (own, own)]:
+        got = processor(
+            hidden, weight, ItemScoring(input_ids, 99, given, extend_lens=lengths), capture="last"
+        )
+        assert [result is None for result in got.logprobs] == [request is None for request in requests]
+        scored = []
+        for result, request, places in zip(got.logprobs, requests, rows, strict=True):
+            if request:
+                check_logprobs(result, exact(hidden[places], weight), request)
+                scored += places
+        assert torch.equal(got.hidden_states, hidden[scored])
+
+
 @pytest.mark.parametrize(("capture", "rows"), [("all", slice(None)), ("last", [6, 19])])
 def test_which_hidden_states_are_captured(hidden, weight, capture, rows):
     aux, pre_norm = [hidden + 1, hidden[:, :5] + 2], hidden + 3
@@ -222,6 +282,11 @@ def test_which_hidden_states_are_captured(hidden, weight, capture, rows):
         got = LogitsProcessor(VOCAB)(hidden, weight, Prefill([7, 13]), capture=capture, **given)
         assert torch.equal(got.hidden_states, want[rows])
         close(got.next_token_logits, exact(hidden[[6, 19]], weight))
+
+
+def items(extend_lens, logprobs=None):
+    """Every odd token is the delimiter."""
+    return {"mode": ItemScoring([0, 1] * 10, 1, logprobs or LogprobRequest(), extend_lens=extend_lens)}
 
 
 def asking(*next_tokens, **request):
@@ -258,6 +323,13 @@ def asking(*next_tokens, **request):
         (ValueError, "top_p: expected", asking(top_p=math.nan)),
         (ValueError, "got none", {"mode": ItemScoring([1] * 20, 2, LogprobRequest())}),
         (ValueError, "as the first token", {"mode": ItemScoring([1] * 20, 1, LogprobRequest())}),
+        (ValueError, "as the first token in request 1", items([3, 17])),
+        (ValueError, "got none in request 1", items([2, 1])),
+        (ValueError, "request 1 ending at row 22", items([4, 18])),
+        (ValueError, "logprobs: expected an entry for each of 2", items([4, 16], [None])),
+        (TypeError, r"logprobs\[1\]: expected a LogprobRequest", items([4, 16], [None, 5])),
+        (TypeError, "logprobs: expected a LogprobRequest", items([4, 16], 5)),
+        (TypeError, "mm_input_embeds: expected a torch.Tensor", {"mm_input_embeds": [1.0]}),
     ],
 )
 def test_bad_calls_are_named(error, message, change):
@@ -268,7 +340,14 @@ def test_bad_calls_are_named(error, message, change):
 
 @pytest.mark.parametrize(
     "bad",
-    [{"vocab_size": 0}, {"chunk_rows": 0}, {"cap": math.nan}, {"scale": math.inf}, {"data_parallel": True}],
+    [
+        {"vocab_size": 0},
+        {"chunk_rows": 0},
+        {"cap": math.nan},
+        {"scale": math.inf},
+        {"data_parallel": True},
+        {"bf16_product": True, "fp32_product": True},
+    ],
 )
 def test_bad_settings_are_refused_at_once(bad):
     with pytest.raises(ValueError, match=next(iter(bad))):

@@ -50,6 +50,14 @@ def compare(group, widths, data_parallel, device):
         torch.testing.assert_close(values(got), values(want), rtol=0, atol=0)
     assert together(hidden[:0], shard).next_token_logits.shape == (0, VOCAB)
 
+    # On one rank only, so any collective would hang or spoil the next comparison.
+    if rank == 0:
+        apart = LogitsProcessor(
+            VOCAB, **settings, group=group, data_parallel=data_parallel, skip_all_gather=True
+        )
+        got, want = apart(weight[:5], shard), alone(weight[:5], weight)
+        assert torch.equal(got.next_token_logits, want.next_token_logits[:, : widths[0]])
+
 
 def run_rank(backend, rank, world, store):
     torch.set_num_threads(1)

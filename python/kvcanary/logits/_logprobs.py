@@ -100,6 +100,12 @@ class Scorer:
         )
 
 
+def scored_rows(scorers: Sequence[Scorer | None], device: torch.device) -> Tensor:
+    """All the scorers' rows of the hidden states, in order."""
+    none = torch.empty(0, dtype=torch.int64, device=device)
+    return torch.cat([none, *(scorer.rows for scorer in scorers if scorer)])
+
+
 def _token_ids(values: Tensor | Sequence[int], name: str, vocab: int) -> Tensor:
     ids = integers(values, name)
     # Checking ids on a GPU would wait for it. There the kernel answers a bad one with NaN.

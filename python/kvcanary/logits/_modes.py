@@ -2,12 +2,13 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import accumulate
 
 import torch
 from torch import Tensor
 
 from kvcanary._arguments import expect_integer, expect_shape, integers
-from kvcanary.logits._logprobs import LogprobRequest, Scorer
+from kvcanary.logits._logprobs import LogprobRequest, Scorer, scored_rows
 
 
 @dataclass(frozen=True)
@@ -34,11 +35,15 @@ class Prefill:
 
 @dataclass(frozen=True, eq=False)
 class ItemScoring:
-    """One sequence, a query and items split by `delimiter`: logprobs just before each delimiter."""
+    """Each request is a query and items split by `delimiter`: logprobs just before each delimiter."""
 
     input_ids: Tensor | Sequence[int]
     delimiter: int
-    logprobs: LogprobRequest
+    logprobs: LogprobRequest | Sequence[LogprobRequest | None]
+    """One for all the requests, or an entry for each."""
+    _: KW_ONLY
+    extend_lens: Tensor | Sequence[int] | None = None
+    """The requests' lengths, laid end to end. None for a single request."""
 
 
 Mode = Decode | FullLogits | Prefill | ItemScoring
@@ -83,12 +88,7 @@ def _prefill(mode: Prefill, tokens: int, vocab: int, device: torch.device) -> Se
     if mode.logprobs is None:
         return Selection(last_rows)
 
-    if not isinstance(mode.logprobs, Sequence):
-        raise TypeError(f"logprobs: expected a list with an entry for each request, got {mode.logprobs!r}")
-    if len(mode.logprobs) != requests:
-        raise ValueError(
-            f"logprobs: expected an entry for each of {requests} requests, got {len(mode.logprobs)}"
-        )
+    _expect_entries(mode.logprobs, requests)
     rows = torch.arange(tokens, device=device)
     spans = zip(mode.logprobs, starts.tolist(), lengths.tolist(), strict=True)
     scorers = [
@@ -96,6 +96,13 @@ def _prefill(mode: Prefill, tokens: int, vocab: int, device: torch.device) -> Se
         for i, (request, start, length) in enumerate(spans)
     ]
     return Selection(last_rows, scorers)
+
+
+def _expect_entries(logprobs: object, requests: int) -> None:
+    if not isinstance(logprobs, Sequence):
+        raise TypeError(f"logprobs: expected a list with an entry for each request, got {logprobs!r}")
+    if len(logprobs) != requests:
+        raise ValueError(f"logprobs: expected an entry for each of {requests} requests, got {len(logprobs)}")
 
 
 def _check_lengths(starts: list[int], lengths: list[int], padded_len: int | None, tokens: int) -> None:
@@ -112,9 +119,32 @@ def _items(mode: ItemScoring, tokens: int, vocab: int, device: torch.device) -> 
     input_ids = integers(mode.input_ids, "input_ids")
     expect_shape(input_ids, "input_ids", tokens)
     expect_integer(mode.delimiter, "delimiter", 0)
-    rows = (input_ids.cpu() == mode.delimiter).nonzero()[:, 0] - 1
-    if not len(rows) or rows[0] < 0:
-        found = "it as the first token" if len(rows) else "none"
-        raise ValueError(f"input_ids: expected a query and then the delimiter {mode.delimiter}, got {found}")
-    scorer = Scorer(mode.logprobs, "logprobs", rows.to(device), vocab, device)
-    return Selection(scorer.rows, [scorer])
+    lengths = [tokens] if mode.extend_lens is None else integers(mode.extend_lens, "extend_lens").tolist()
+    starts = [0, *accumulate(lengths)][:-1]
+    _check_lengths(starts, lengths, None, tokens)
+    requests: list[tuple[LogprobRequest | None, str]]
+    if isinstance(mode.logprobs, Sequence):
+        _expect_entries(mode.logprobs, len(lengths))
+        requests = [(request, f"logprobs[{i}]") for i, request in enumerate(mode.logprobs)]
+    elif isinstance(mode.logprobs, LogprobRequest):
+        requests = [(mode.logprobs, "logprobs")] * len(lengths)
+    else:
+        raise TypeError(
+            f"logprobs: expected a LogprobRequest or a list of them, got {type(mode.logprobs).__name__}"
+        )
+
+    is_delimiter = input_ids.cpu() == mode.delimiter
+    scorers: list[Scorer | None] = []
+    for i, ((request, name), start, length) in enumerate(zip(requests, starts, lengths, strict=True)):
+        if request is None:
+            scorers.append(None)
+            continue
+        places = is_delimiter[start : start + length].nonzero()[:, 0]
+        is_padding = mode.extend_lens is not None and not length
+        if not is_padding and (not len(places) or places[0] == 0):
+            found = "it as the first token" if len(places) else "none"
+            raise ValueError(
+                f"input_ids: expected a query and then the delimiter {mode.delimiter}, got {found} in request {i}"
+            )
+        scorers.append(Scorer(request, name, (start + places - 1).to(device), vocab, device))
+    return Selection(scored_rows(scorers, device), scorers)
