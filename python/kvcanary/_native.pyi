@@ -141,6 +141,7 @@ PLAN_NEGATIVE_LENGTH: int
 PLAN_EXTEND_PAST_SEQ: int
 PLAN_LENGTH_PAST_32_BITS: int
 PLAN_OVER_CAPACITY: int
+PLAN_BAD_INDEX: int
 
 def plan_prefill(
     extend_lens: Tensor,
@@ -154,3 +155,32 @@ def plan_prefill(
     keep_last: int,
     /,
 ) -> tuple[int, int]: ...
+def plan_ring_prefill(
+    extend_lens: Tensor,
+    compress_plan: Tensor,
+    write_plan: Tensor,
+    pad: bool,
+    seq_lens: Tensor,
+    rid: Tensor,
+    req_to_token: Tensor,
+    full_to_state: Tensor,
+    compress_ratio: int,
+    swa_page_size: int,
+    ring_size: int,
+    use_req_ring: bool,
+    status: Tensor | None,
+    /,
+) -> tuple[int, int]: ...
+def plan_ring_decode(
+    decode_plan: Tensor,
+    seq_lens: Tensor,
+    rid: Tensor,
+    req_to_token: Tensor,
+    full_to_state: Tensor,
+    compress_ratio: int,
+    swa_page_size: int,
+    ring_size: int,
+    use_req_ring: bool,
+    status: Tensor | None,
+    /,
+) -> None: ...

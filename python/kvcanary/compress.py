@@ -1,4 +1,4 @@
-"""Plans a ragged prefill for a KV cache that compresses each `compress_ratio` tokens into one entry."""
+"""Plans a step for a KV cache that compresses each `compress_ratio` tokens into one entry."""
 
 import enum
 from collections.abc import Sequence
@@ -10,16 +10,25 @@ from torch import Tensor
 from kvcanary import _native
 from kvcanary._arguments import expect_integer, integers
 
-__all__ = ["Plan", "PlanFault", "PlanRows", "make_plan", "plan_prefill"]
+__all__ = [
+    "Plan",
+    "PlanFault",
+    "PlanRows",
+    "make_plan",
+    "plan_prefill",
+    "plan_ring_decode",
+    "plan_ring_prefill",
+]
 
 
 class PlanFault(enum.IntFlag):
-    """What a GPU found wrong with the lengths: `PlanFault(status.item())`."""
+    """What a GPU found wrong with a batch: `PlanFault(status.item())`."""
 
     NEGATIVE_LENGTH = _native.PLAN_NEGATIVE_LENGTH
     EXTEND_PAST_SEQ = _native.PLAN_EXTEND_PAST_SEQ
     LENGTH_PAST_32_BITS = _native.PLAN_LENGTH_PAST_32_BITS
     OVER_CAPACITY = _native.PLAN_OVER_CAPACITY
+    BAD_INDEX = _native.PLAN_BAD_INDEX
 
 
 def plan_prefill(
@@ -51,6 +60,56 @@ def plan_prefill(
         status,
         keep_last,
     )
+
+
+def plan_ring_prefill(
+    extend_lens: Tensor,
+    seq_lens: Tensor,
+    rid: Tensor,
+    req_to_token: Tensor,
+    full_to_state: Tensor,
+    compress_plan: Tensor,
+    write_plan: Tensor,
+    *,
+    compress_ratio: int,
+    swa_page_size: int,
+    ring_size: int,
+    use_req_ring: bool = False,
+    use_cuda_graph: bool = False,
+    status: Tensor | None = None,
+) -> tuple[int, int]:
+    """`plan_prefill` in SGLang 1.0.1's format, whose rows also say where in its ring a token's state lies.
+
+    The plans are uint8 [capacity, 16] and [capacity, 8], for at most 65,536 tokens. `rid` is each request's row
+    of `req_to_token`. A row that would follow an index out of range is left unused: the CPU then raises
+    ValueError, and a GPU sets BAD_INDEX in `status`.
+    """
+    ring = (rid, req_to_token, full_to_state, compress_ratio, swa_page_size, ring_size, use_req_ring)
+    return _native.plan_ring_prefill(
+        extend_lens, compress_plan, write_plan, use_cuda_graph, seq_lens, *ring, status
+    )
+
+
+def plan_ring_decode(
+    seq_lens: Tensor,
+    rid: Tensor,
+    req_to_token: Tensor,
+    full_to_state: Tensor,
+    decode_plan: Tensor,
+    *,
+    compress_ratio: int,
+    swa_page_size: int,
+    ring_size: int,
+    use_req_ring: bool = False,
+    status: Tensor | None = None,
+) -> None:
+    """Fill uint8 [batch, 16] with a row for each request's last token, in SGLang 1.0.1's format.
+
+    A `seq_len` of 0 is padding and leaves its row unused. So does a bad length or index: the CPU then raises
+    ValueError, and a GPU sets `status` to a PlanFault.
+    """
+    ring = (rid, req_to_token, full_to_state, compress_ratio, swa_page_size, ring_size, use_req_ring)
+    _native.plan_ring_decode(decode_plan, seq_lens, *ring, status)
 
 
 @dataclass(frozen=True, eq=False)

@@ -5,12 +5,6 @@
 namespace kvcanary::bindings {
 namespace {
 
-template <class Element>
-RequestTable<Element> request_table(const Tensor& tensor) {
-  tensor.expect_dtype(kInt32).expect_shape({kAnySize, kAnySize}).expect_packed_rows();
-  return {tensor.data<Element>(), tensor.size(0), tensor.size(1), tensor.stride(0)};
-}
-
 void read_outputs(Call& call, py::handle verify_plan, py::handle write_plan, PlanParams& params) {
   // The same tensors that verify will read.
   const VerifyParams verify = read_verify_plan(call, verify_plan, true);

@@ -10,6 +10,7 @@
 #include <vector>
 
 #include "kvcanary/core.h"
+#include "kvcanary/plan.h"
 
 namespace kvcanary::bindings {
 
@@ -80,6 +81,12 @@ class Tensor {
   const char* name_;
   DLTensor view_;
 };
+
+template <class Element>
+RequestTable<Element> request_table(const Tensor& tensor) {
+  tensor.expect_dtype(kInt32).expect_shape({kAnySize, kAnySize}).expect_packed_rows();
+  return {tensor.data<Element>(), tensor.size(0), tensor.size(1), tensor.stride(0)};
+}
 
 struct Held {
   py::object tensor;

@@ -24,6 +24,9 @@ KVC_HD int32_t length_fault(int64_t extend, int64_t seq) {
   return extend > seq ? kPlanExtendPastSeq : kPlanLengthPast32Bits;
 }
 
+// On the host: raises for a length_fault, or for more tokens than token_limit.
+void expect_good_lengths(const PlanPrefillParams& params);
+
 // A request's rows in either plan are evenly spaced tokens: first, first + step, ...
 struct Run {
   uint32_t first;  // counted from the request's first new token

@@ -157,6 +157,8 @@ void fill_unused(Cpu cpu, void* plan, int64_t used, int64_t capacity) {
 
 }  // namespace
 
+void expect_good_lengths(const PlanPrefillParams& params) { check_lengths(params); }
+
 PlanCounts run_plan(Cpu cpu, const PlanPrefillParams& params) {
   const PlanCounts counts = vectorised<list_rows>(params);
   if (params.status) *params.status = 0;

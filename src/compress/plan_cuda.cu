@@ -1,9 +1,10 @@
-// One launch and no scratch: every block scans all the requests for itself, then writes its share of the
-// rows. Row r always belongs to thread r % threads, so a late fault can wipe earlier rows without a race.
+// Prefill in either format is one launch and no scratch: every block scans all the requests for itself, then
+// writes its share of the rows. Row r always belongs to thread r % threads, so a late fault can wipe earlier
+// rows without a race.
 #include <cub/block/block_scan.cuh>
 
 #include "common/launch.cuh"
-#include "compress/plan.h"
+#include "compress/ring.h"
 
 namespace kvcanary::compress {
 namespace {
@@ -56,14 +57,39 @@ struct alignas(16) Tile {
   }
 };
 
+// A format is how the kernel stores a token's row, an unused row, and the faults that it found in the
+// lengths.
 template <bool kAligned>
-__device__ void store(void* plan, int64_t index, PlanRow row) {
-  if constexpr (kAligned) {
-    static_cast<uint4*>(plan)[index] = {row.ragged_id, row.batch_id, row.position, row.window_len};
-  } else {
-    memcpy(static_cast<char*>(plan) + index * sizeof(row), &row, sizeof(row));
+struct PlainFormat {
+  __device__ static void store(const Rules&, Plan, void* rows, int64_t index, PlanRow row) {
+    if constexpr (kAligned) {
+      static_cast<uint4*>(rows)[index] = {row.ragged_id, row.batch_id, row.position, row.window_len};
+    } else {
+      memcpy(static_cast<char*>(rows) + index * sizeof(row), &row, sizeof(row));
+    }
   }
-}
+  __device__ static void store_unused(const Rules& rules, Plan plan, void* rows, int64_t index) {
+    store(rules, plan, rows, index, {~0u, ~0u, ~0u, ~0u});
+  }
+  __device__ static void report(int32_t* status, int32_t faults) { *status = faults; }
+};
+
+// Any block may meet a bad index, so the status is cleared before the launch and gains bits during it.
+struct RingFormat {
+  __device__ static void store(const RingRules& rules, Plan plan, void* rows, int64_t index, PlanRow row) {
+    if (!rules.store(plan, rows, index, row)) report(rules.ring.params.status, kPlanBadIndex);
+  }
+  __device__ static void store_unused(const RingRules&, Plan plan, void* rows, int64_t index) {
+    RingRules::store_unused(plan, rows, index);
+  }
+  __device__ static void report(int32_t* status, int32_t faults) {
+    if (status && faults) atomicOr(status, faults);
+  }
+  static void clear_status(Cuda cuda, int32_t* status) {
+    if (status)
+      check_cuda(cudaMemsetAsync(status, 0, sizeof(*status), static_cast<cudaStream_t>(cuda.stream)));
+  }
+};
 
 // One thread's share of a tile. Past the batch's end it is padding.
 template <class Shape>
@@ -80,7 +106,7 @@ struct Lengths {
   }
 };
 
-template <class Shape, bool kAligned, class RuleSet>
+template <class Shape, class Format, class RuleSet>
 __global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
     const __grid_constant__ PlanPrefillParams params, const __grid_constant__ RuleSet rules) {
   using Scan = cub::BlockScan<Totals, Shape::kThreads, cub::BLOCK_SCAN_WARP_SCANS>;
@@ -129,7 +155,8 @@ __global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
     for (const Plan plan : {kCompress, kWrite}) {
 #pragma unroll 1
       for (int64_t& row = next_row[plan]; row < total.rows[plan]; row += grid_threads()) {
-        store<kAligned>(plans[plan], row, tile.row(rules, plan, uint32_t(row), uint32_t(base), requests));
+        Format::store(rules, plan, plans[plan], row,
+                      tile.row(rules, plan, uint32_t(row), uint32_t(base), requests));
       }
     }
   }
@@ -139,7 +166,7 @@ __global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
 #pragma unroll 1
     for (int64_t row = failed ? grid_thread() : next_row[plan]; row < params.capacity;
          row += grid_threads()) {
-      store<kAligned>(plans[plan], row, {~0u, ~0u, ~0u, ~0u});
+      Format::store_unused(rules, plan, plans[plan], row);
     }
   }
 
@@ -148,33 +175,59 @@ __global__ __launch_bounds__(Shape::kThreads) void plan_kernel(
     for (int bit = 1; failed && bit <= kPlanOverCapacity; bit *= 2) {
       status |= __syncthreads_or(faults & bit) ? bit : 0;
     }
-    if (threadIdx.x == 0) *params.status = status;
+    if (threadIdx.x == 0) Format::report(params.status, status);
   }
 }
 
-template <class Shape, bool kAligned, class RuleSet = Rules>
-void launch_plan(Cuda cuda, const PlanPrefillParams& params) {
+template <class Shape, class Format, class RuleSet>
+void launch_plan(Cuda cuda, const PlanPrefillParams& params, const RuleSet& rules) {
   const int64_t wanted = ceil_div<int64_t>(params.capacity, Shape::kThreads);
   const unsigned blocks = capped_blocks(cuda, wanted, kThreadsPerMultiprocessor / Shape::kThreads);
-  launch<plan_kernel<Shape, kAligned, RuleSet>>(cuda, {blocks, Shape::kThreads}, params, RuleSet(params));
+  launch<plan_kernel<Shape, Format, RuleSet>>(cuda, {blocks, Shape::kThreads}, params, rules);
+}
+
+template <class Format, class RuleSet>
+void launch_for_batch_size(Cuda cuda, const PlanPrefillParams& params, const RuleSet& rules) {
+  params.batch_size <= SmallBatch::kRequests ? launch_plan<SmallBatch, Format>(cuda, params, rules)
+                                             : launch_plan<LargeBatch, Format>(cuda, params, rules);
+}
+
+constexpr int kDecodeThreads = 128;
+
+// A thread for each request.
+__global__ __launch_bounds__(kDecodeThreads) void decode_kernel(const __grid_constant__ Ring ring,
+                                                                RingDecodeRow* plan) {
+  const int64_t request = grid_thread();
+  if (request < ring.params.batch_size) RingFormat::report(ring.params.status, ring.decode(request, plan));
 }
 
 }  // namespace
 
 PlanCounts run_plan(Cuda cuda, const PlanPrefillParams& params) {
+  using Aligned = PlainFormat<true>;
+  using Unaligned = PlainFormat<false>;
   const bool aligned =
       (uintptr_t(params.compress_plan) | uintptr_t(params.write_plan)) % sizeof(PlanRow) == 0;
   if (params.keep_last > 0) {
-    aligned ? launch_plan<SmallBatch, true, KeepingRules>(cuda, params)
-            : launch_plan<SmallBatch, false, KeepingRules>(cuda, params);
-  } else if (!aligned) {
-    launch_plan<SmallBatch, false>(cuda, params);
-  } else if (params.batch_size <= SmallBatch::kRequests) {
-    launch_plan<SmallBatch, true>(cuda, params);
+    aligned ? launch_plan<SmallBatch, Aligned>(cuda, params, KeepingRules(params))
+            : launch_plan<SmallBatch, Unaligned>(cuda, params, KeepingRules(params));
   } else {
-    launch_plan<LargeBatch, true>(cuda, params);
+    aligned ? launch_for_batch_size<Aligned>(cuda, params, Rules(params))
+            : launch_plan<SmallBatch, Unaligned>(cuda, params, Rules(params));
   }
   return {params.capacity, params.capacity};
+}
+
+PlanCounts run_ring_prefill(Cuda cuda, const PlanPrefillParams& params, const RingRules& rules) {
+  RingFormat::clear_status(cuda, params.status);
+  launch_for_batch_size<RingFormat>(cuda, params, rules);
+  return {params.capacity, params.capacity};
+}
+
+void run_ring_decode(Cuda cuda, const Ring& ring, RingDecodeRow* plan) {
+  RingFormat::clear_status(cuda, ring.params.status);
+  const unsigned blocks = ceil_div<int64_t>(ring.params.batch_size, kDecodeThreads);
+  if (blocks > 0) launch<decode_kernel>(cuda, {blocks, kDecodeThreads}, ring, plan);
 }
 
 }  // namespace kvcanary::compress
