@@ -23,8 +23,11 @@ SUITES: dict[str, bool] = {
     "plan": True,
     "sweep": False,
     "planner": True,
+    "ring_planner": True,
     "logits": True,
     "logits_cpu": False,
+    "scores": True,
+    "scores_cpu": False,
 }
 
 

@@ -3,19 +3,23 @@
 `python -m benchmarks.peer` fetches them ahead of time, for a GPU machine that has no network.
 """
 
+import functools
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from typing import Any
 
 FOLDER = Path(__file__).resolve().parent.parent / ".peer"
 
-# 0.5.13 has the planner, and the same canary kernels as 1.0.1.
+# 0.5.13 has the planner of the first format, and the same canary kernels as 1.0.1.
 _KERNELS = tuple(f"sglang/jit_kernel/{part}" for part in ("utils.py", "include/", "csrc/", "kv_canary/"))
+_INCLUDE, _RING_PLANNER = "sglang/kernels/jit/include/", "sglang/kernels/jit/csrc/deepseek_v4/c_plan.cuh"
+_TRITON = ("sglang/kernels/ops/activation/softcap.py", "sglang/srt/layers/logsumexp.py")
 _WANTED = {
     "sglang==0.5.13": _KERNELS,
-    "sglang==1.0.1": ("sglang/kernels/ops/activation/softcap.py",),
+    "sglang==1.0.1": (*_TRITON, _INCLUDE, _RING_PLANNER),
     "apache-tvm-ffi==0.1.11": ("",),
 }
 _WHEEL_TAGS = ["--python-version=3.12"] + [f"--platform=manylinux_2_{n}_x86_64" for n in (28, 34)]
@@ -30,21 +34,47 @@ def _unpack(requirement: str, prefixes: tuple[str, ...]) -> None:
 
 
 def fetch() -> None:
-    marker = FOLDER / "sglang/utils.py"
-    if marker.exists():
+    marker = FOLDER / "fetched.txt"
+    if marker.exists() and marker.read_text() == repr(_WANTED):
         return
     for requirement, prefixes in _WANTED.items():
         _unpack(requirement, prefixes)
     for package in ("sglang", "sglang/jit_kernel"):
         (FOLDER / package / "__init__.py").touch()
-    marker.write_text("def is_in_ci():\n    return False\n")
+    (FOLDER / "sglang/utils.py").write_text("def is_in_ci():\n    return False\n")
+    marker.write_text(repr(_WANTED))
 
 
 def load() -> None:
-    """Make `sglang.jit_kernel` and `sglang.kernels.ops.activation.softcap` importable. Needs Python 3.12+."""
+    """Make `sglang.jit_kernel` and the Triton kernels importable. Needs Python 3.12+."""
     fetch()
     if str(FOLDER) not in sys.path:
         sys.path.insert(0, str(FOLDER))
+
+
+@functools.cache
+def ring_planner() -> Any:
+    """SGLang 1.0.1's `plan_prefill` and `plan_decode`. Its own loader would need the whole engine."""
+    load()
+    import torch
+    from tvm_ffi.cpp import load_inline
+
+    major, minor = torch.cuda.get_device_capability()
+    exports = (
+        f"TVM_FFI_DLL_EXPORT_TYPED_FUNC(plan_{step}, sglang::plan_compress_{step});"
+        for step in ("prefill", "decode")
+    )
+    return load_inline(
+        "sglang_ring_planner",
+        cuda_sources="\n".join([f'#include "{FOLDER / _RING_PLANNER}"', *exports]),
+        extra_cuda_cflags=[
+            "-std=c++20",
+            "-O3",
+            "--expt-relaxed-constexpr",
+            f"-DSGL_CUDA_ARCH={major}{minor}0",
+        ],
+        extra_include_paths=[str(FOLDER / _INCLUDE)],
+    )
 
 
 if __name__ == "__main__":

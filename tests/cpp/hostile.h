@@ -127,5 +127,6 @@ void plan_and_scatter(Hostile& input);
 void sweep_plan(Hostile& input);
 void guard_session(Hostile& input);
 void compress_plan(Hostile& input);
+void ring_plans(Hostile& input);
 void cap_logits(Hostile& input);
 void score_logits(Hostile& input);

@@ -57,6 +57,36 @@ void compress_plan(Hostile& input) {
   CHECK(counts.compress_rows <= capacity && counts.write_rows <= capacity);
 }
 
+void ring_plans(Hostile& input) {
+  const int64_t batch = input.below(6), slots = input.below(250);
+  const RequestTable<int32_t> table = input.table(input.below(8), input.below(40));
+  const int64_t ratio = input.below(4) ? 4 : 128, ring_size = ratio * (1 + input.below(4));
+  RingParams ring = {.batch_size = batch,
+                     .seq_lens = input.counting(batch, 8 + input.below(20), 3),
+                     .rid = input.counting(batch),
+                     .req_to_token = {table.data, table.rows, table.columns, table.row_stride},
+                     .full_to_state = input.counting(slots),
+                     .num_slots = slots,
+                     .compress_ratio = input.spoil(ratio),
+                     .ring_size = input.spoil(ring_size),
+                     .swa_page_size = input.spoil(ring_size * (1 + input.below(2))),
+                     .use_req_ring = input.below(4) == 0,
+                     .status = input.buffer<int32_t>(1)};
+  input.break_one(ring, {&RingParams::batch_size, &RingParams::num_slots});
+  CHECK_SURVIVES(plan_ring_decode(ring, input.buffer<RingDecodeRow>(batch), input.cpu()));
+
+  const int64_t capacity = input.below(120);
+  RingPrefillParams params = {.extend_lens = input.counting(batch, input.below(9), 3),
+                              .pad = input.below(2) == 1,
+                              .capacity = capacity,
+                              .compress_plan = input.buffer<RingCompressRow>(capacity),
+                              .write_plan = input.buffer<RingWriteRow>(capacity)};
+  input.break_one(params, {&RingPrefillParams::capacity});
+  PlanCounts counts;
+  CHECK_SURVIVES(plan_ring_prefill(ring, params, &counts, input.cpu()));
+  CHECK(counts.compress_rows <= capacity && counts.write_rows <= capacity);
+}
+
 void cap_logits(Hostile& input) {
   using P = SoftcapParams;
   const int64_t rows = input.below(4), columns = input.size(100, 33000),

@@ -144,9 +144,50 @@ void check_planner() {
   expect_refused<P, const int64_t*>(plan, good, &P::seq_lens, {nullptr});
 }
 
+void check_ring_planner() {
+  using P = RingParams;
+  const int64_t length = 4, rid = 1, states[] = {0, 16, 17, 18, 19};
+  const int32_t slots[2][4] = {{}, {1, 2, 3, 4}};
+  RingCompressRow compress[4];
+  RingWriteRow write[4];
+  RingDecodeRow last;
+  const P good{.batch_size = 1,
+               .seq_lens = &length,
+               .rid = &rid,
+               .req_to_token = {slots[0], 2, 4, 4},
+               .full_to_state = states,
+               .num_slots = 5,
+               .compress_ratio = 4,
+               .ring_size = 8,
+               .swa_page_size = 16};
+  const auto prefill = [&](const P& ring, const Device& device) {
+    return plan_ring_prefill(
+        ring,
+        {.extend_lens = &length, .pad = true, .capacity = 4, .compress_plan = compress, .write_plan = write},
+        nullptr, device);
+  };
+  const auto decode = [&](const P& ring, const Device& device) {
+    return plan_ring_decode(ring, &last, device);
+  };
+  CHECK_OK(prefill(good, Device{}));
+  CHECK(compress[0].seq_len == 4 && compress[0].ragged_id == 3 && compress[0].window_len == 4);
+  CHECK(compress[0].pages[1] == 2 && compress[1].seq_len == ~0u && write[1].ragged_id == 1 &&
+        write[1].loc == 9);
+  CHECK_OK(decode(good, Device{}));
+  CHECK(last.seq_len == 4 && last.loc == 11 && last.pages[0] == 2);
+
+  for (auto field : {&P::batch_size, &P::num_slots, &P::compress_ratio, &P::ring_size, &P::swa_page_size}) {
+    expect_refused(prefill, good, field, kImpossible);
+    expect_refused(decode, good, field, kImpossible);
+  }
+  expect_refused<P, const int64_t*>(decode, good, &P::full_to_state, {nullptr});
+  CHECK(plan_ring_decode(good, nullptr, Device{}) == Status::kInvalidArgument);
+}
+
 int main() {
   check_softcap();
   check_token_logprobs();
   check_token_scores();
   check_planner();
+  check_ring_planner();
 }

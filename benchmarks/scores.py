@@ -1,0 +1,97 @@
+"""token_scores beside SGLang's fused top k, and prompt logprobs beside the head's product alone."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from unittest import mock
+
+import torch
+from torch import Tensor
+
+from benchmarks import peer, timing
+from benchmarks.report import Row
+from kvcanary.logits import LogitsProcessor, LogprobRequest, Prefill, token_scores
+
+VOCAB, PROMPT = 151936, 8192
+# What a prompt asks for beside its next tokens, and by hidden size the most times the product that each may take.
+REQUESTS = {"next tokens": {}, "top 5": {"top_k": 5}, "top_p 0.9": {"top_p": 0.9}}
+PROMPT_LIMITS = {1024: (1.3, 1.5, 2.5), 4096: (1.15, 1.2, 1.5)}
+TRUNCATIONS = {"keep_top_k": 50, "top_p": 0.9, "min_p": 0.05}
+
+
+def logits_and_targets(kind: str, rows: int, device: str) -> tuple[Tensor, Tensor]:
+    """Sorted and constant rows are the hard ones for a search of the top k."""
+    x = (torch.randn(rows, VOCAB, device=device) * 3).bfloat16()
+    x = x.sort().values if kind == "sorted" else x.zero_() if kind == "constant" else x
+    return x, torch.randint(VOCAB, (rows, 1), device=device)
+
+
+def prompt_calls(tokens: int, size: int, dtype: torch.dtype, device: str) -> dict[str, timing.Work]:
+    """The head's product alone, and then each of REQUESTS."""
+    hidden = torch.randn(tokens, size, dtype=dtype, device=device)
+    weight = torch.randn(VOCAB, size, dtype=dtype, device=device) * (3 / size**0.5)
+    processor, following = LogitsProcessor(VOCAB), torch.randint(VOCAB, (tokens,), device=device)
+    calls: dict[str, timing.Work] = {"product": lambda: hidden @ weight.T}
+    for name, asked in REQUESTS.items():
+        mode = Prefill([tokens], logprobs=[LogprobRequest(following, **asked)])
+        calls[name] = partial(processor, hidden, weight, mode)
+    return calls
+
+
+def _top_5(fused_top_k: Callable[..., tuple[Tensor, ...]], kind: str, count: int) -> Row:
+    x, targets = logits_and_targets(kind, count, "cuda")
+
+    def theirs() -> tuple[Tensor, ...]:
+        peak, log_sum, top, top_ids = fused_top_k(x, 5)
+        total = (peak + log_sum)[:, None]
+        return x.gather(1, targets) - total, top - total, top_ids
+
+    ours = partial(token_scores, x, targets, 5)
+    torch.testing.assert_close(ours()[:3], theirs(), rtol=0, atol=1e-4)
+    times = map(timing.device_time, (ours, theirs))
+    return Row(f"top 5, {count} {kind} rows", *times, 3 if kind == "random" else 1, bytes_moved=x.nbytes)
+
+
+def _options(count: int) -> Iterator[Row]:
+    x, targets = logits_and_targets("random", count, "cuda")
+
+    def time(**options: float) -> float:
+        return timing.device_time(partial(token_scores, x, targets, **options))
+
+    plain = time()
+    yield Row(f"top 20, {count} rows", time(top_k=20), limit_us=1.5 * plain)
+    for name, value in TRUNCATIONS.items():
+        yield Row(f"{name} {value}, {count} rows", time(**{name: value}), limit_us=4 * plain)
+    at_2_4_tb = x.nbytes / 2.4e6 if count >= 2048 else None
+    yield Row(f"cap 30, {count} rows", time(cap=30.0), limit_us=at_2_4_tb, bytes_moved=x.nbytes)
+
+
+def _wall_time(work: timing.Work) -> float:
+    """A request's targets are copied to the GPU, which a graph cannot capture."""
+    return timing.host_time(lambda: (work(), torch.cuda.synchronize()), calls=1, repeats=7)
+
+
+def _prompts(size: int) -> Iterator[Row]:
+    calls = prompt_calls(PROMPT, size, torch.bfloat16, "cuda")
+    product = _wall_time(calls.pop("product"))
+    for (name, call), most in zip(calls.items(), PROMPT_LIMITS[size], strict=True):
+        searches = {"": (), ", by token_scores": ("cuda",)} if REQUESTS[name] else {"": ()}
+        for search, fused_on in searches.items():
+            with mock.patch("kvcanary.logits._chunk._FUSED_ON", fused_on):
+                ours = _wall_time(call)
+            yield Row(
+                f"prompt of {PROMPT}, hidden {size}, {name}{search}", ours, product, limit_us=most * product
+            )
+
+
+def rows() -> Iterator[Row]:
+    peer.load()
+    from sglang.srt.layers.logsumexp import row_logsumexp_topk
+
+    torch.manual_seed(0)
+    for kind in ("random", "sorted", "constant"):
+        for count in (1, 32, 256, 2048):
+            yield _top_5(row_logsumexp_topk, kind, count)
+    for count in (32, 2048):
+        yield from _options(count)
+    for size in PROMPT_LIMITS:
+        yield from _prompts(size)
