@@ -19,6 +19,7 @@ SUITES: dict[str, bool] = {
     "always_on": True,
     "serving": True,
     "vllm_serving": True,
+    "regions": True,
     "cpu_hashing": False,
     "plan": True,
     "sweep": False,

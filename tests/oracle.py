@@ -38,6 +38,11 @@ def digest(data):
     return fold(int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8))
 
 
+def tensor_digest(data):
+    words = (int.from_bytes(data[at : at + 8], "little") for at in range(0, len(data), 8))
+    return sum(mix(word ^ nth * 0x9E3779B97F4A7C15) for nth, word in enumerate(words, 1)) & MASK
+
+
 def logical_bytes(tensor):
     """Its elements in row-major order, whatever its strides."""
     packed = torch.empty(tensor.numel(), dtype=tensor.dtype)

@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import kvcanary
+from kvcanary.regions._watcher import Watcher
 
 
 def test_importing_the_package_needs_only_torch():
@@ -43,7 +44,8 @@ def described(name, value):
     else:
         yield name
     if inspect.isclass(value):
-        members = value.__members__ if issubclass(value, enum.Enum) else vars(value)
+        inherited = vars(Watcher) if issubclass(value, Watcher) else {}  # a private base
+        members = value.__members__ if issubclass(value, enum.Enum) else {**inherited, **vars(value)}
         for member in members:
             # Python 3.10's dataclasses repeat their bases' slots.
             if any(member in getattr(base, "__slots__", ()) for base in value.__mro__[1:]):

@@ -1,9 +1,9 @@
 // What every kvcanary call shares: status codes, the device to run on, and facts about the build.
 //
 // No call allocates device memory, and only guard_step_verdict and guard_destroy wait for a GPU. All that
-// take a Device can be captured in a CUDA graph, except guard_create and guard_move_sources. A struct that
-// starts with `struct_size` may gain fields at its end; leave that member at its default, and do not clear
-// such a struct with memset. The other structs never change.
+// take a Device can be captured in a CUDA graph, except those that create a handle or tell it of a move. A
+// struct that starts with `struct_size` may gain fields at its end; leave that member at its default, and do
+// not clear such a struct with memset. The other structs never change.
 #pragma once
 
 #include <stdint.h>

@@ -7,3 +7,4 @@
 #include "kvcanary/guard.h"
 #include "kvcanary/logits.h"
 #include "kvcanary/plan.h"
+#include "kvcanary/seal.h"

@@ -6,6 +6,7 @@ from kvcanary.guard._guard import Guard
 from kvcanary.guard._identity import identity
 from kvcanary.guard._results import Affected, CorruptionError, Reason, Stats, Verdict, Violation
 from kvcanary.guard._step import Step
+from kvcanary.regions._seal import Seal
 
 __all__ = [
     "Affected",
@@ -13,6 +14,7 @@ __all__ = [
     "CorruptionError",
     "Guard",
     "Reason",
+    "Seal",
     "Stats",
     "Step",
     "Verdict",

@@ -1,7 +1,7 @@
 """Argument checks. Each error names the argument, what was expected and what came."""
 
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import torch
 from torch import Tensor
@@ -33,6 +33,16 @@ def expect_integer(value: int, name: str, least: int, most: int = 2**63 - 1) -> 
 def expect_number(value: object, name: str) -> None:
     if not hasattr(value, "__float__"):
         raise TypeError(f"{name}: expected a number, got {type(value).__name__}")
+
+
+def expect_names(tensors: Mapping[str, Tensor], name: str) -> None:
+    if not isinstance(tensors, Mapping):
+        raise TypeError(f"{name}: expected a mapping of names to tensors, got {type(tensors).__name__}")
+    if not tensors:
+        raise ValueError(f"{name}: expected at least one tensor, got none")
+    for key in tensors:
+        if not isinstance(key, str):
+            raise TypeError(f"{name}: expected names that are strings, got {key!r}")
 
 
 def _index(value: int) -> int:

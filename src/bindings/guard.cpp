@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "canary.h"
+#include "guard_log.h"
 #include "guard_step.h"
 
 namespace kvcanary::bindings {
@@ -97,23 +98,10 @@ class GuardObject {
     call.run([&](const Device& device) { return function(guard(), list, rows.data<uint64_t>(), device); });
   }
 
-  // Moves the log's entries to `inbox`, where an interrupt cannot lose them. Each is (reasons, request,
-  // position, slot, source indices, step, count, expected, found, last good step, key).
   void take(py::list inbox) {
-    uint64_t bits[kMaxGuardSources / 64];
-    // A GPU may refill the log as fast as this empties it.
-    for (int64_t left = most_entries_; left > 0; --left) {
-      Violation next;
-      check(guard_next_violation(guard(), &next, bits));
-      if (!next.reasons) return;
-      py::list sources;
-      for (int64_t source = 0; source < cache_->num_sources(); ++source) {
-        if (bits[source / 64] >> source % 64 & 1) sources.append(source);
-      }
-      const py::object request = next.has_request ? py::cast(next.request) : py::none();
-      inbox.append(py::make_tuple(next.reasons, request, next.position, next.slot, sources, next.step,
-                                  next.count, next.expected, next.found, next.last_good_step, next.key));
-    }
+    take_violations(inbox, most_entries_, cache_->num_sources(), [&](Violation* next, uint64_t* bits) {
+      return guard_next_violation(guard(), next, bits);
+    });
   }
 
   size_t nbytes() const { return cache_->nbytes(); }

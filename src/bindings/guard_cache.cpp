@@ -58,18 +58,13 @@ Call GuardedCache::export_call() {
   return result;
 }
 
-// torch's allocators must know every stream that uses the memory, or they may hand it on while a kernel runs.
 Call GuardedCache::call() {
   Call result = bare_call();
-  if (place_.device_type != kDLCUDA) return result;
-  void* const stream = result.device().stream;
-  if (std::find(streams_.begin(), streams_.end(), stream) != streams_.end()) return result;
-  py::list views;
-  for (const Held& source : watched_) views.append(source.tensor);
-  if (py::module_::import("kvcanary.guard._memory")
-          .attr("use_on_current_stream")(memory_, views)
-          .cast<bool>())
-    streams_.push_back(stream);
+  streams_.note(result, memory_, [&] {
+    py::list views;
+    for (const Held& source : watched_) views.append(source.tensor);
+    return views;
+  });
   return result;
 }
 

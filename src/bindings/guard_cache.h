@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "guard_arguments.h"
+#include "streams.h"
 
 namespace kvcanary::bindings {
 
@@ -34,7 +35,7 @@ class GuardedCache {
   std::vector<py::object> views_;  // our own, which keep the memory alive whatever becomes of the caller's
   std::vector<Held> watched_;      // one for each storage
   py::tuple memory_;
-  std::vector<void*> streams_;
+  KnownStreams streams_;
   DLDevice place_;
   int64_t page_size_;
   std::unique_ptr<Guard, decltype(&guard_destroy)> guard_{nullptr, guard_destroy};  // last, so it goes first

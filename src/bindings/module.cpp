@@ -7,6 +7,7 @@ void bind_guard(py::module_& module);
 void bind_compress(py::module_& module);
 void bind_logits(py::module_& module);
 void bind_plan(py::module_& module);
+void bind_regions(py::module_& module);
 void bind_sweep(py::module_& module);
 
 PYBIND11_MODULE(_native, module) {
@@ -22,6 +23,7 @@ PYBIND11_MODULE(_native, module) {
   bind_compress(module);
   bind_logits(module);
   bind_plan(module);
+  bind_regions(module);
   bind_sweep(module);
 }
 

@@ -17,6 +17,10 @@ void validate(const char* name, const Indices& indices, bool required) {
 }
 
 Batch validated(const State& state, const Batch& given, bool needs_tokens) {
+  return validated(given, state.control, state.window != 0, needs_tokens);
+}
+
+Batch validated(const Batch& given, const void* readable, bool has_window, bool needs_tokens) {
   Batch batch = upgraded(given);
   KVC_REQUIRE(
       in_range(batch.num_requests, kMaxBatchSize + 1) && in_range(batch.num_tokens, kMaxBatchSize + 1),
@@ -44,11 +48,11 @@ Batch validated(const State& state, const Batch& given, bool needs_tokens) {
   validate("parents", batch.parents, false);
   validate("ring_starts", batch.ring_starts, false);
   validate("window_map", batch.window_map, batch.window_map_size > 0);
-  KVC_REQUIRE(state.window || !batch.ring_starts.data,
+  KVC_REQUIRE(has_window || !batch.ring_starts.data,
               "ring_starts: expected none, as this Guard has no window");
   // An entry of these is loaded before its column is known to be valid.
-  if (batch.history_width == 0) batch.history = {state.control, 8, 0, 0};
-  if (batch.table_width == 0) batch.block_table = {state.control, 8, 0, 0};
+  if (batch.history_width == 0) batch.history = {readable, 8, 0, 0};
+  if (batch.table_width == 0) batch.block_table = {readable, 8, 0, 0};
   return batch;
 }
 

@@ -51,11 +51,15 @@ void upload(Cuda cuda, const void* target, const void* source, int64_t bytes) {
                              static_cast<cudaStream_t>(cuda.stream)));
 }
 
-void connect(Cuda cuda, Guard& guard) {
+void expect_writable_log(Cuda, const void* log) {
   cudaPointerAttributes attributes;
-  check_cuda(cudaPointerGetAttributes(&attributes, guard.state.host));
-  KVC_REQUIRE(attributes.type == cudaMemoryTypeHost && attributes.devicePointer == guard.state.host,
+  check_cuda(cudaPointerGetAttributes(&attributes, log));
+  KVC_REQUIRE(attributes.type == cudaMemoryTypeHost && attributes.devicePointer == log,
               "log: expected pinned host memory that the GPU sees at the same address");
+}
+
+void connect(Cuda cuda, Guard& guard) {
+  expect_writable_log(cuda, guard.state.host);
   guard.gpu = std::make_shared<GpuResources>(cuda.ordinal);
 }
 

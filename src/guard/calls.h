@@ -23,7 +23,10 @@ void zero(Cpu cpu, void* memory, int64_t bytes);
 void zero(Cuda cuda, void* memory, int64_t bytes);
 void upload(Cpu cpu, const void* target, const void* source, int64_t bytes);
 void upload(Cuda cuda, const void* target, const void* source, int64_t bytes);
-// Gives a new Guard what it needs of the back end, and refuses a log that the back end cannot write.
+// Refuses a log that the back end cannot write.
+inline void expect_writable_log(Cpu, const void*) {}
+void expect_writable_log(Cuda cuda, const void* log);
+// Does that, and gives a new Guard what it needs of the back end.
 void connect(Cpu cpu, Guard& guard);
 void connect(Cuda cuda, Guard& guard);
 

@@ -8,33 +8,15 @@
 #include "guard/evidence.h"
 #include "guard/handle.h"
 #include "guard/plan.h"
+#include "guard/setup.h"
 
 namespace kvcanary {
 namespace {
 
 using namespace guard;
 
-constexpr int64_t kAlignment = 64;
 constexpr int64_t kMaxSlots = int64_t{1} << 30;
 constexpr int64_t kMaxLogCapacity = 1 << 16;
-
-void require_between(const char* name, int64_t value, int64_t low, int64_t high) {
-  KVC_REQUIRE(low <= value && value <= high, "%s: expected %" PRId64 " to %" PRId64 ", got %" PRId64, name,
-              low, high, value);
-}
-
-// Hands out aligned pieces of a block. With no block, it only measures.
-struct Carver {
-  uintptr_t base;
-  int64_t used = 0;
-
-  template <class T>
-  T* take(int64_t count) {
-    T* piece = reinterpret_cast<T*>(base + used);
-    used += round_up<int64_t>(count * sizeof(T), kAlignment);
-    return piece;
-  }
-};
 
 struct Blueprint {
   std::vector<Layout> layouts;
@@ -136,8 +118,6 @@ struct Blueprint {
   }
 };
 
-bool aligned(void* memory) { return memory && reinterpret_cast<uintptr_t>(memory) % kAlignment == 0; }
-
 }  // namespace
 
 Status guard_sizes(const GuardConfig& config, int64_t* state_bytes, int64_t* log_bytes) {
@@ -153,8 +133,7 @@ Status guard_create(const GuardConfig& config, void* state_memory, void* log, co
                     Guard** result) {
   return at_boundary([&] {
     KVC_REQUIRE(result, "the result pointer is null");
-    KVC_REQUIRE(aligned(state_memory) && aligned(log),
-                "state and log: expected memory aligned to 64 bytes, got %p and %p", state_memory, log);
+    expect_blocks(state_memory, log);
     const Blueprint blueprint(config, state_memory, log);
     auto guard = std::make_unique<Guard>();
     guard->state = blueprint.state;

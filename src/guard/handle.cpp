@@ -17,7 +17,8 @@ std::shared_mutex& fork_mutex() {
 
 }  // namespace
 
-CallLock::CallLock(Guard& guard) : against_fork_(fork_mutex()), own_(guard.mutex) {}
+CallLock::CallLock(std::mutex& own) : against_fork_(fork_mutex()), own_(own) {}
+CallLock::CallLock(Guard& guard) : CallLock(guard.mutex) {}
 
 void expect_own_device(const Guard& guard, const Device& device) {
   KVC_REQUIRE(

@@ -55,6 +55,7 @@ bool is_capturing(Cuda cuda);
 class CallLock {
  public:
   explicit CallLock(Guard& guard);
+  explicit CallLock(std::mutex& own);
 
  private:
   std::shared_lock<std::shared_mutex> against_fork_;
@@ -68,6 +69,9 @@ void join(Step& step, const Device& device);
 void follow_last_step(Guard& guard, const Device& device);
 void validate(const char* name, const Indices& indices, bool required);
 Batch validated(const State& state, const Batch& given, bool needs_tokens = true);
+// `readable` is any 8 bytes on the device.
+Batch validated(const Batch& given, const void* readable, bool has_window, bool needs_tokens);
+void take_violation(const Log& log, Violation* violation, uint64_t* source_bits);
 
 }  // namespace guard
 

@@ -10,14 +10,18 @@ from engines.servers import SGLANG_ENVIRONMENT
 ON_GPU = torch.cuda.is_available()
 
 ENVIRONMENT = {
-    "PYTHONPATH": os.pathsep.join(filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])),
+    "PYTHONPATH": os.pathsep.join(
+        filter(None, [str(Path(__file__).parents[1]), os.environ.get("PYTHONPATH")])
+    ),
     # SGLang's own checks that no request or slot is lost.
     "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
 }
 OPTIONS = {"sampling_backend": "pytorch", "grammar_backend": "none", "disable_prefill_cuda_graph": True}
 if ON_GPU:
-    ENVIRONMENT |= {name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")}
+    ENVIRONMENT |= {
+        name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")
+    }
     OPTIONS |= {"attention_backend": "triton", "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.1}
 else:
     ENVIRONMENT |= SGLANG_ENVIRONMENT

@@ -77,7 +77,9 @@ class Engine:
             return received
 
         channels = self.scheduler.ipc_channels
-        stack.enter_context(mock.patch.object(type(self.scheduler.request_receiver), "_pull_raw_reqs", receive))
+        stack.enter_context(
+            mock.patch.object(type(self.scheduler.request_receiver), "_pull_raw_reqs", receive)
+        )
         for sender in (channels.send_to_tokenizer, channels.send_to_detokenizer):
             sender.send_output = lambda output, *_: self._outbox.append(output)
         stack.enter_context(mock.patch.object(type(self.scheduler), "send_control_output"))
@@ -103,7 +105,9 @@ class Engine:
 
         parameters = SamplingParams(max_new_tokens=new_tokens, **{"temperature": 0} | sampling)
         parameters.normalize(self.scheduler.tokenizer)
-        fields = dict.fromkeys(("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob"))
+        fields = dict.fromkeys(
+            ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
+        )
         fields |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": True}
         self._ids[name] = rid = f"{next(self._serial)}/{name}"
         self.send(

@@ -7,13 +7,17 @@ from sglang_engine.harness import Engine
 
 
 class TestSglang(Promises):
-    @pytest.fixture(scope="class", params=[False, True], ids=["plain loop, Python tree", "overlap, Rust tree"])
+    @pytest.fixture(
+        scope="class", params=[False, True], ids=["plain loop, Python tree", "overlap, Rust tree"]
+    )
     @classmethod
     def start(cls, request, models):
         def start(mode, *, scrub=True, ranks=1):
             if ON_GPU and torch.cuda.device_count() < ranks:
                 pytest.skip(f"needs {ranks} GPUs")
             options = {"overlap": request.param, "core": "rust" if request.param and not ON_GPU else "python"}
-            return Engine(models["llama"], mode, scrub=scrub, tp_size=ranks, max_total_tokens=24 * PAGE, **options)
+            return Engine(
+                models["llama"], mode, scrub=scrub, tp_size=ranks, max_total_tokens=24 * PAGE, **options
+            )
 
         return start

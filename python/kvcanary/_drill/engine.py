@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvcanary import Batch, Guard
+from kvcanary import Batch, Guard, Seal, Violation
 
 PAGES = PAGE_SIZE = 16
 NAMES = tuple(f"layer{layer}.{half}" for layer in range(4) for half in "kv")
@@ -63,6 +63,12 @@ class Engine:
             ring_size=ring_size,
             check_padding=check_padding,
         )
+        self.scrub_period = scrub_period
+        self.watchers: list[Guard | Seal] = [self.guard]
+        """A case that sets up its own checks puts them here."""
+
+    def drain(self) -> list[Violation]:
+        return [violation for watcher in self.watchers for violation in watcher.drain()]
 
     def rows(self, name: str) -> torch.Tensor:
         """A source as bytes, [slots, bytes]."""

@@ -1,4 +1,4 @@
-"""The 28 kinds of fault. Each case serves healthy traffic, injects its fault, and says what must be reported."""
+"""The faults of token KV. Each case serves healthy traffic, injects its fault, and says what must be reported."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,7 +22,14 @@ class Trial:
         self.step, self.reason, self.fields = step, reason, fields
 
 
-Inject = Callable[[Engine], Trial]
+@dataclass
+class Answer:
+    """For a check that answers its caller and logs nothing. `ask` says what it found, if that is right."""
+
+    ask: Callable[[], str | None]
+
+
+Inject = Callable[[Engine], Trial | Answer]
 
 
 @dataclass

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 import torch
 
 from kvcanary import Violation
+from kvcanary._drill import weights  # noqa: F401  (it adds its cases to the catalogue)
 from kvcanary._drill.engine import Engine
-from kvcanary._drill.faults import FAULTS, Inject
+from kvcanary._drill.faults import FAULTS, Answer, Inject
 from kvcanary._drill.healthy import SCENARIOS
 
 
@@ -32,12 +33,14 @@ class HealthyResult:
 
 def _run_case(inject: Inject, engine: Engine, limit: int) -> tuple[int | None, str]:
     trial = inject(engine)
-    if early := engine.guard.drain():
+    if early := engine.drain():
         return None, f"false alarm before the fault: {early[0]}"
+    if isinstance(trial, Answer):
+        return (1, found) if (found := trial.ask()) else (None, "the answer was wrong")
     others: list[Violation] = []
     for steps in range(1, limit + 1):
         trial.step()
-        for violation in engine.guard.drain():
+        for violation in engine.drain():
             if trial.reason in violation.reasons and all(
                 getattr(violation, name) == value for name, value in trial.fields.items()
             ):
@@ -61,6 +64,7 @@ def run_healthy(name: str, device: torch.device, scrub_period: int) -> HealthyRe
     engine = Engine(device, scrub_period, **options)
     for request in scenario(engine):
         engine.audit(request)
-    violations, stats = engine.guard.drain(), engine.guard.stats()
-    report = str(violations[0]) if violations else "" if stats.bytes_checked else "nothing was checked"
-    return HealthyResult(name, not report, stats.slots_checked, report)
+    violations, stats = engine.drain(), [watcher.stats() for watcher in engine.watchers]
+    checked = all(each.bytes_checked for each in stats)
+    report = str(violations[0]) if violations else "" if checked else "nothing was checked"
+    return HealthyResult(name, not report, sum(each.slots_checked for each in stats), report)

@@ -1,5 +1,6 @@
 """What `poll` and `drain` do about violations, and about a Guard that checks nothing."""
 
+import functools
 import logging
 import time
 from collections import deque
@@ -25,9 +26,7 @@ Handler = Callable[[list[Violation], bool], None]
 
 class RateLimitedLog:
     def __init__(
-        self,
-        line: str = "corrupt KV cache: %s",
-        rest: str = "corrupt KV cache: %d more violations were not logged",
+        self, line: str = "corrupt KV cache: %s", rest: str = "%d more lines were not logged"
     ) -> None:
         self._line, self._rest = line, rest
         self._interval_end = 0.0
@@ -57,18 +56,24 @@ class RateLimitedLog:
     __del__ = _log_withheld
 
 
-def _raise(violations: list[Violation], _: bool) -> None:
+def _log_of(subject: str) -> RateLimitedLog:
+    return RateLimitedLog(f"corrupt {subject}: %s", f"corrupt {subject}: %d more violations were not logged")
+
+
+def _raise(subject: str, violations: list[Violation], _: bool) -> None:
     if violations:
-        raise CorruptionError(violations)
+        error = CorruptionError(violations)
+        error._subject = subject
+        raise error
 
 
 class _CallEach:
     """If the callback raises, that violation is logged, and those after it wait for the next poll."""
 
-    def __init__(self, callback: Callable[[Violation], object]) -> None:
-        self._callback = callback
+    def __init__(self, callback: Callable[[Violation], object], subject: str) -> None:
+        self._callback, self._subject = callback, subject
         self._waiting: deque[Violation] = deque()
-        self._overflow = RateLimitedLog()
+        self._overflow = _log_of(subject)
 
     def __call__(self, violations: list[Violation], last: bool) -> None:
         self._waiting.extend(violations)
@@ -87,16 +92,16 @@ class _CallEach:
         try:
             self._callback(violation)
         except BaseException:
-            logger.error("corrupt KV cache (on_violation raised): %s", violation)
+            logger.error("corrupt %s (on_violation raised): %s", self._subject, violation)
             raise
 
 
-def make_handler(on_violation: OnViolation) -> Handler:
+def make_handler(on_violation: OnViolation, subject: str = "KV cache") -> Handler:
     if callable(on_violation):
-        return _CallEach(on_violation)
+        return _CallEach(on_violation, subject)
     if on_violation not in ("log", "raise"):
         raise ValueError(f"on_violation: expected 'log', 'raise' or a callable, got {on_violation!r}")
-    return RateLimitedLog() if on_violation == "log" else _raise
+    return _log_of(subject) if on_violation == "log" else functools.partial(_raise, subject)
 
 
 class CoverageWatch:

@@ -3,12 +3,13 @@ from collections.abc import Iterable, Mapping
 import torch
 
 from kvcanary import _native
-from kvcanary._arguments import INT32_MAX, expect_integer, integers
+from kvcanary._arguments import INT32_MAX, expect_integer, expect_names, integers
 from kvcanary.guard._affected import find_affected
 from kvcanary.guard._alerts import CoverageWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._decode import Entry, decode
 from kvcanary.guard._export import ExportFormat
+from kvcanary.guard._inbox import Inbox
 from kvcanary.guard._indices import Indices, as_tensor
 from kvcanary.guard._memory import allocate
 from kvcanary.guard._results import Affected, Stats, Violation
@@ -25,16 +26,6 @@ def _positive_or_none(name: str, value: int | None) -> int:
     if value is not None:
         expect_integer(value, name, 1, INT32_MAX)
     return 0 if value is None else value
-
-
-def _check_names(sources: Mapping[str, torch.Tensor]) -> None:
-    if not isinstance(sources, Mapping):
-        raise TypeError(f"sources: expected a mapping of names to tensors, got {type(sources).__name__}")
-    if not sources:
-        raise ValueError("sources: expected at least one tensor, got none")
-    for name in sources:
-        if not isinstance(name, str):
-            raise TypeError(f"sources: expected names that are strings, got {name!r}")
 
 
 class Guard:
@@ -69,8 +60,8 @@ class Guard:
         check_stale_bytes: bool = True,
         log_capacity: int = 1024,
     ) -> None:
-        _check_names(sources)
-        self._handle = make_handler(on_violation)
+        expect_names(sources, "sources")
+        self._inbox = Inbox(make_handler(on_violation))
         reserved = set(integers(reserved_pages, "reserved_pages").tolist())
         first = next(iter(sources.values()))
         self._native = _native.Guard(
@@ -90,8 +81,6 @@ class Guard:
         self._most_slots = max(self._num_pages * self._page_size, _SLOTS_ALWAYS_ALLOWED)
         self._format = ExportFormat(sources)
         self._watch = CoverageWatch()
-        self._polled = 0
-        self._inbox: list[Entry] = []
         self_test(self._device)
 
     @property
@@ -184,7 +173,7 @@ class Guard:
             self._settle()
         counters = self._native.stats()
         # An engine that stops at a violation makes no further call to refresh the host's copy.
-        counters["violations_found"] = max(counters["violations_found"], self._polled)
+        counters["violations_found"] = max(counters["violations_found"], self._inbox.polled)
         return Stats(**counters)
 
     def affected(self, violations: Iterable[Violation], batch: Batch) -> Affected:
@@ -192,22 +181,12 @@ class Guard:
         return find_affected(self._native, list(violations), batch)
 
     def _poll(self, *, last: bool) -> list[Violation]:
-        """What an interrupt cuts short stays in the inbox, and comes again at the next poll."""
-        self._native.take(self._inbox)
+        self._native.take(self._inbox.entries)
         self._watch.update(*self._native.progress())
-        if not self._inbox:
-            self._handle([], last)
-            return []
-        violations = decode(self._inbox, self._names, self._page_size)
-        entries, polled = self._inbox, self._polled
-        try:
-            # Before the handler, which may poll or ask for the counters.
-            self._inbox, self._polled = [], polled + sum(violation.count for violation in violations)
-            self._handle(violations, last)
-        except KeyboardInterrupt:
-            self._inbox, self._polled = entries, polled
-            raise
-        return violations
+        return self._inbox.deliver(self._decode, last=last)
+
+    def _decode(self, entries: list[Entry]) -> list[Violation]:
+        return decode(entries, self._names, self._page_size)
 
     def _settle(self) -> None:
         if self._device.type == "cuda":

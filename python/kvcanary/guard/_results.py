@@ -111,10 +111,12 @@ class Verdict:
 class CorruptionError(RuntimeError):
     """Raised by `poll` and `drain` under `on_violation="raise"`, with all that they took."""
 
+    _subject = "KV cache"
+
     def __init__(self, violations: Sequence[Violation]) -> None:
         super().__init__(violations)
         self.violations = list(violations)
 
     def __str__(self) -> str:
         more = f" (and {len(self.violations) - 1} more)" if len(self.violations) > 1 else ""
-        return f"corrupt KV cache: {self.violations[0]}{more}"
+        return f"corrupt {self._subject}: {self.violations[0]}{more}"

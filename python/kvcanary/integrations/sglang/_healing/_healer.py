@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report, merge
 from kvcanary.engine._supervisor import Decision, Supervisor
 from kvcanary.integrations.sglang._healing._checks import Checks, Holding, Result
@@ -97,10 +96,7 @@ class Healer:
             self._evict(bad)
         for name in decision.heal:
             last = holdings[name][-1]
-            if any(
-                node in decision.evict
-                for _, node in self._tree.path(last.request, last.published)
-            ):
+            if any(node in decision.evict for _, node in self._tree.path(last.request, last.published)):
                 self._requests.bypass_cache(last.request)
         for block in decision.retire:
             self._supervisor.events.worn_out(block, retired=False)
