@@ -1,4 +1,4 @@
-"""The Seal and the check of logits, on the shapes of an 8B model."""
+"""The Seal and the check of logits on the shapes of an 8B model, and the StateGuard on states of 77 MB."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.report import Row
 from benchmarks.timing import device_time, host_time, streaming_bandwidth
-from kvcanary import Seal
+from kvcanary import Batch, Seal, StateGuard
 from kvcanary.logits import non_finite_rows
 
 LAYER = {
@@ -35,8 +35,50 @@ def _seal() -> Iterator[Row]:
     seal.drain()
 
 
+def _states(requests: int) -> Iterator[Row]:
+    pool = {
+        f"{layer}.{name}": torch.randn(requests, *shape, device="cuda")
+        for layer in range(36)
+        for name, shape in [("conv", (4096, 3)), ("ssm", (32, 128, 128))]
+    }
+    guard, size = StateGuard(pool, on_violation="raise"), sum(view.nbytes for view in pool.values())
+    slots, starts = torch.arange(requests, device="cuda"), torch.arange(requests + 1, device="cuda")
+    history, nothing = slots.new_zeros(requests, 8192), torch.full_like(slots, -1)
+    table, cached = history[:, :0], 4096
+    prefill = Batch(
+        block_table=table,
+        prefix_lens=slots * 0,
+        query_starts=starts * cached,
+        tokens=slots.new_zeros(requests * cached),
+    )
+    last_tokens = torch.full_like(history[:, :cached], -1)
+    last_tokens[:, -1] = slots
+    guard.verify(prefill, nothing)
+    guard.record(prefill, last_tokens.flatten())
+    decode = Batch(
+        block_table=table,
+        prefix_lens=slots * 0 + cached,
+        query_starts=starts,
+        tokens=slots * 0,
+        history=history,
+    )
+
+    def step() -> None:
+        guard.verify(decode, slots)
+        guard.record(decode, slots)
+        decode.prefix_lens += 1
+
+    yield Row(f"StateGuard.verify + record, {requests} x 4096", device_time(step))
+    # From its second call on, `checkpoint` hashes the same bytes, and compares them.
+    time = device_time(lambda: guard.checkpoint(slots), 11)
+    yield _streaming(f"StateGuard.checkpoint, {requests} x {size / requests / 1e6:.0f} MB", time, size)
+    guard.drain()
+
+
 def rows() -> Iterator[Row]:
     yield from _seal()
+    for count in (1, 64):
+        yield from _states(count)
     for count in (1, 64):
         logits = torch.randn(count, 128256, dtype=torch.bfloat16, device="cuda")
         time = device_time(lambda logits=logits: non_finite_rows(logits))

@@ -8,3 +8,4 @@
 #include "kvcanary/logits.h"
 #include "kvcanary/plan.h"
 #include "kvcanary/seal.h"
+#include "kvcanary/state_guard.h"

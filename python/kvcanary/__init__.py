@@ -7,6 +7,7 @@ from kvcanary.guard._identity import identity
 from kvcanary.guard._results import Affected, CorruptionError, Reason, Stats, Verdict, Violation
 from kvcanary.guard._step import Step
 from kvcanary.regions._seal import Seal
+from kvcanary.regions._state_guard import StateGuard
 
 __all__ = [
     "Affected",
@@ -15,6 +16,7 @@ __all__ = [
     "Guard",
     "Reason",
     "Seal",
+    "StateGuard",
     "Stats",
     "Step",
     "Verdict",

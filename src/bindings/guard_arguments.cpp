@@ -86,7 +86,9 @@ Batch read_batch(Call& call, py::handle object, NewTokens needed) {
   const int given = has_starts + (tokens >= 0) + (KVC_OPTIONAL(positions, tokens) >= 0) +
                     (KVC_OPTIONAL(slots, tokens) >= 0);
   batch.num_tokens = std::max<int64_t>(tokens, 0);
-  if (given != 4 && needed == NewTokens::kMaybeOnlyStarts) {
+  if (needed == NewTokens::kStartsAndIds) {
+    if (!has_starts || tokens < 0) throw py::value_error("query_starts and tokens: expected both, got None");
+  } else if (given != 4 && needed == NewTokens::kMaybeOnlyStarts) {
     batch.tokens = batch.positions = batch.slots = {};
     batch.num_tokens = has_starts ? kMostTokens : 0;
   } else if (given != 4 && (given != 0 || needed == NewTokens::kAll)) {

@@ -12,7 +12,7 @@ Source read_view(const Tensor& tensor);
 Indices read_indices(const Tensor& tensor, std::initializer_list<int64_t> shape);
 
 // What a call needs of the four fields that describe new tokens. All four are always enough.
-enum class NewTokens { kAll, kAllOrNone, kMaybeOnlyStarts };
+enum class NewTokens { kAll, kAllOrNone, kMaybeOnlyStarts, kStartsAndIds };
 
 // `object` is a kvcanary.Batch.
 Batch read_batch(Call& call, py::handle object, NewTokens needed);

@@ -24,6 +24,7 @@ void bind_regions(py::module_& module) {
     return py::bytes(reinterpret_cast<const char*>(addresses.data()), addresses.size() * sizeof(void*));
   });
   bind_seal(module);
+  bind_state_guard(module);
 }
 
 }  // namespace kvcanary::bindings

@@ -57,5 +57,6 @@ class RegionObject {
 };
 
 void bind_seal(py::module_& module);
+void bind_state_guard(py::module_& module);
 
 }  // namespace kvcanary::bindings

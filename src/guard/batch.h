@@ -133,6 +133,12 @@ KVC_HD Query query_of(const Batch& batch, int64_t request) {
   return {int32_t(begin), int32_t(end), {}};
 }
 
+// In a tree, the index of a token's parent; -1 if that is the last cached token, or is not an earlier token.
+KVC_HD int64_t parent_of(const Batch& batch, const Query& query, int64_t index) {
+  const int64_t parent = at(batch.parents, index);
+  return in_range(parent, index - query.begin) ? query.begin + parent : -1;
+}
+
 // The request that brings this token, or kNoRequest for padding outside every range.
 KVC_HD int64_t request_of_token(const Call& call, int64_t token) {
   const Batch& batch = call.batch;

@@ -76,12 +76,6 @@ KVC_HD void link_run(const State& state, const Call& call, const Span& span, int
 #endif
 }
 
-// In a tree, the index of a token's parent; -1 if that is the last cached token, or is not an earlier token.
-KVC_HD int64_t parent_of(const Batch& batch, const Query& query, int64_t index) {
-  const int64_t parent = at(batch.parents, index);
-  return in_range(parent, index - query.begin) ? query.begin + parent : -1;
-}
-
 // The first of a request's tokens that does not follow the one before it, or their end.
 KVC_HD int32_t first_branch(const Batch& batch, const Query& query) {
   if (!batch.parents.data) return query.end;

@@ -1,6 +1,9 @@
 #include "common/launch.cuh"
 #include "regions/passes.h"
 #include "regions/seal.h"
+#include "regions/states_close.h"
+#include "regions/states_hash.h"
+#include "regions/states_open.h"
 
 namespace kvcanary::regions {
 namespace {
@@ -42,5 +45,8 @@ void run_items(Cuda cuda, const Pass& pass, int64_t expected, int64_t* compared)
 template void run_items(Cuda, const HashSealed&, int64_t, int64_t*);
 template void run_team(Cuda, const CloseSeal&);
 template void run_items(Cuda, const DigestTensor&, int64_t, int64_t*);
+template void run_team(Cuda, const OpenStates&);
+template void run_items(Cuda, const HashStates&, int64_t, int64_t*);
+template void run_team(Cuda, const CloseStates&);
 
 }  // namespace kvcanary::regions

@@ -21,7 +21,7 @@ def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device, per
     report = json.loads(result.stdout)
     assert [fault for fault in report["faults"] if not fault["caught"]] == []
     assert [scenario for scenario in report["healthy"] if not scenario["silent"]] == []
-    assert [fault["number"] for fault in report["faults"]] == [*range(1, 29), 36, 37, 38]
+    assert [fault["number"] for fault in report["faults"]] == [*range(1, 34), 36, 37, 38]
     assert all(
         fault["steps"] <= (period if fault["number"] in (1, 3, 4, 7, 36) else 1) for fault in report["faults"]
     )
@@ -40,10 +40,12 @@ def test_a_guard_that_checks_nothing_fails_the_drill(monkeypatch):
         monkeypatch.setattr(kvcanary.Guard, call, lambda *arguments: None)
     for call in ("check", "audit"):
         monkeypatch.setattr(kvcanary.Seal, call, lambda *arguments: None)
+    for call in ("verify", "record", "checkpoint", "audit_slots"):
+        monkeypatch.setattr(kvcanary.StateGuard, call, lambda *arguments: None)
     monkeypatch.setattr(kvcanary.logits, "non_finite_rows", lambda logits: logits[:, 0] > 9)
     result = drill("--device", "cpu", "--scrub-period", "2")
     assert result.exit_code == 1
-    assert "4 of 31 faults caught, 0 of" in result.stdout
+    assert "4 of 36 faults caught, 0 of" in result.stdout
 
 
 def test_a_false_alarm_fails_the_drill(monkeypatch):

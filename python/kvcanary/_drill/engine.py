@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from kvcanary import Batch, Guard, Seal, Violation
+from kvcanary import Batch, Guard, Seal, StateGuard, Violation
 
 PAGES = PAGE_SIZE = 16
 NAMES = tuple(f"layer{layer}.{half}" for layer in range(4) for half in "kv")
@@ -64,7 +64,7 @@ class Engine:
             check_padding=check_padding,
         )
         self.scrub_period = scrub_period
-        self.watchers: list[Guard | Seal] = [self.guard]
+        self.watchers: list[Guard | Seal | StateGuard] = [self.guard]
         """A case that sets up its own checks puts them here."""
 
     def drain(self) -> list[Violation]:

@@ -8,7 +8,7 @@ def allocate(device: torch.device, state_bytes: int, log_bytes: int) -> Memory:
     state = torch.empty(state_bytes, dtype=torch.uint8, device=device)
     memory = state, torch.empty(log_bytes, dtype=torch.uint8, device="cpu", pin_memory=state.is_cuda)
     if state.is_cuda and not use_on_current_stream(memory, []):
-        raise RuntimeError("a Guard cannot be made during a graph capture, nor can a Seal")
+        raise RuntimeError("a Guard cannot be made during a graph capture, nor can a Seal or a StateGuard")
     return memory
 
 
