@@ -1,4 +1,4 @@
-"""The Seal and the check of logits on the shapes of an 8B model, and the StateGuard on states of 77 MB."""
+"""The Seal, the checks of transfers and logits on the shapes of an 8B model, and the StateGuard on states of 77 MB."""
 
 from collections.abc import Iterator
 
@@ -6,7 +6,7 @@ import torch
 
 from benchmarks.report import Row
 from benchmarks.timing import device_time, host_time, streaming_bandwidth
-from kvcanary import Batch, Seal, StateGuard
+from kvcanary import Batch, Guard, Seal, StateGuard
 from kvcanary.logits import non_finite_rows
 
 LAYER = {
@@ -75,8 +75,34 @@ def _states(requests: int) -> Iterator[Row]:
     guard.drain()
 
 
+def _heads(by_head: bool) -> Iterator[Row]:
+    requests, length, page_size = 64, 1024, 16
+    shape = (requests * length // page_size, page_size, 8, 128)
+    cache = {str(index): torch.randn(shape, dtype=torch.bfloat16, device="cuda") for index in range(64)}
+    guard = Guard(cache, on_violation="raise", heads=dict.fromkeys(cache, range(8)) if by_head else None)
+    slots = torch.arange(requests * length, device="cuda")
+    table, starts = slots[: shape[0]].view(requests, -1), slots[: requests + 1] * length
+    guard.record(
+        Batch(
+            block_table=table,
+            prefix_lens=starts[1:] * 0,
+            query_starts=starts,
+            tokens=slots,
+            positions=slots % length,
+            slots=slots,
+        )
+    )
+    reading, how = Batch(block_table=table, prefix_lens=starts.diff()), "by head" if by_head else "whole"
+    yield Row(f"Guard.verify, 64 x 1024, sources {how}", device_time(lambda: guard.verify(reading)))
+    time = device_time(lambda: guard.compare_pages(table[0], ["0", "1"]))
+    yield Row(f"compare_pages, a layer of 1,024 tokens, sources {how}", time, bytes_moved=length * 4096)
+    guard.drain()
+
+
 def rows() -> Iterator[Row]:
     yield from _seal()
+    for by_head in (False, True):
+        yield from _heads(by_head)
     for count in (1, 64):
         yield from _states(count)
     for count in (1, 64):

@@ -80,7 +80,8 @@ KVCANARY_API Status guard_audit(Guard* guard, const Batch& batch, const Device& 
 struct Step;
 
 // Before the forward. `audit` is null, or [R] bytes on the device: non-zero for a request whose every byte is
-// to be checked. Until guard_step_end, the Guard takes no other call that has a Device.
+// to be checked. Until guard_step_end, the Guard takes no other call that has a Device but
+// guard_compare_slots.
 KVCANARY_API Status guard_step_begin(Guard* guard, const Batch& batch, const uint8_t* audit,
                                      const Device& device, Step** step);
 // After the forward. If that failed, pass false: the new tokens' slots are then left without a record.
@@ -126,6 +127,12 @@ struct SlotList {
 KVCANARY_API Status guard_audit_slots(Guard* guard, const SlotList& slots, bool part_full,
                                       const Device& device);
 KVCANARY_API Status guard_free_slots(Guard* guard, const SlotList& slots, const Device& device);
+
+// Hashes `num_sources` sources of the slots, from `first_source` on. `differs` has a byte on the device for
+// each of the list's indices, which is set to 1 where one differs or has no record, and else left as it is.
+// This call logs nothing, and may come in the middle of a step, for slots that the step does not write.
+KVCANARY_API Status guard_compare_slots(Guard* guard, const SlotList& slots, int64_t first_source,
+                                        int64_t num_sources, uint8_t* differs, const Device& device);
 
 // Records move as rows [count, kGuardRowHeadWords + num_sources] on the device: the record's four words, its
 // identity, then each source's digest. A copy is a gather and then a scatter.

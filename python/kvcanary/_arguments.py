@@ -22,6 +22,13 @@ def expect_shape(value: Tensor, name: str, *shape: int | str) -> None:
         raise ValueError(f"{name}: expected shape [{', '.join(map(str, shape))}], got {list(value.shape)}")
 
 
+def expect_indices(value: Tensor, name: str, *shape: int | str) -> None:
+    expect_tensor(value, name)
+    if value.dtype not in (torch.int32, torch.int64):
+        raise TypeError(f"{name}: expected dtype int64 or int32, got {value.dtype}")
+    expect_shape(value, name, *shape)
+
+
 def expect_integer(value: int, name: str, least: int, most: int = 2**63 - 1) -> None:
     if not hasattr(value, "__index__"):
         raise TypeError(f"{name}: expected an integer, got {type(value).__name__}")
@@ -58,7 +65,5 @@ def integers(values: Tensor | Iterable[int], name: str) -> Tensor:
             return torch.tensor([_index(value) for value in values], dtype=torch.int64, device="cpu")
         except (TypeError, ValueError) as error:
             raise type(error)(f"{name}: expected a tensor or a sequence of int64 values ({error})") from None
-    if values.dtype not in (torch.int32, torch.int64):
-        raise TypeError(f"{name}: expected dtype int64 or int32, got {values.dtype}")
-    expect_shape(values, name, "any")
+    expect_indices(values, name, "any")
     return values.long()

@@ -79,6 +79,16 @@ class GuardObject {
     call.run([&](const Device& device) { return guard_audit_slots(guard(), list, part_full, device); });
   }
 
+  void compare_pages(py::handle pages, int64_t count, int64_t first_source, int64_t num_sources,
+                     py::handle out) {
+    Call call = cache_->checked_call();
+    const SlotList list = read_list(call, pages, count, true);
+    auto* const differs = const_cast<uint8_t*>(read_audit(call, out, py::len(pages)));
+    call.run([&](const Device& device) {
+      return guard_compare_slots(guard(), list, first_source, num_sources, differs, device);
+    });
+  }
+
   void free_pages(py::handle pages, int64_t count) {
     Call call = cache_->call();
     const SlotList list = read_list(call, pages, count, true);
@@ -176,6 +186,7 @@ void bind_guard(py::module_& module) {
       .def("affected", &GuardObject::affected)
       .def("sweep", &GuardObject::sweep)
       .def("audit_pages", &GuardObject::audit_pages)
+      .def("compare_pages", &GuardObject::compare_pages)
       .def("free_pages", &GuardObject::free_pages)
       .def("gather", &GuardObject::move_rows<guard_gather>)
       .def("scatter", &GuardObject::move_rows<guard_scatter>)

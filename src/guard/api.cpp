@@ -3,8 +3,10 @@
 
 #include "common/verify_plan.h"
 #include "guard/calls.h"
+#include "guard/compare.h"
 #include "guard/handle.h"
 #include "guard/open.h"
+#include "guard/setup.h"
 
 namespace kvcanary::guard {
 
@@ -71,6 +73,10 @@ SlotList validated(const SlotList& given) {
   return list;
 }
 
+bool is_in_a_step(const Guard& guard) {
+  return guard.unjoined && guard.unjoined->stage == Step::Stage::kOpen;
+}
+
 // Calls `body(calls)`, with the back end's SlotCalls.
 template <class Body>
 Status run(Guard* guard, const Device& device, Body&& body, bool skip_during_step = false) {
@@ -78,7 +84,7 @@ Status run(Guard* guard, const Device& device, Body&& body, bool skip_during_ste
     KVC_REQUIRE(guard, "guard: expected a Guard, got null");
     expect_own_device(*guard, device);
     const CallLock lock(*guard);
-    if (skip_during_step && guard->unjoined && guard->unjoined->stage == Step::Stage::kOpen) return;
+    if (skip_during_step && is_in_a_step(*guard)) return;
     follow_last_step(*guard, device);
     dispatch(device, [&](auto backend) { body(SlotCalls<decltype(backend)>{backend, guard->state}); });
     if (device.kind == DeviceKind::kCpu) publish_totals(guard->state);
@@ -115,6 +121,21 @@ Status guard_audit_slots(Guard* guard, const SlotList& slots, bool part_full, co
 
 Status guard_free_slots(Guard* guard, const SlotList& slots, const Device& device) {
   return run(guard, device, [&](auto calls) { calls.free(validated(slots)); });
+}
+
+Status guard_compare_slots(Guard* guard, const SlotList& slots, int64_t first_source, int64_t num_sources,
+                           uint8_t* differs, const Device& device) {
+  return at_boundary([&] {
+    KVC_REQUIRE(guard, "guard: expected a Guard, got null");
+    expect_own_device(*guard, device);
+    require_between("first_source", first_source, 0, guard->state.sources.count - 1);
+    require_between("num_sources", num_sources, 1, guard->state.sources.count - first_source);
+    const Comparison comparison = {validated(slots), int32_t(first_source), int32_t(num_sources), differs};
+    KVC_REQUIRE(differs || comparison.list.count == 0, "differs: expected memory, got null");
+    const CallLock lock(*guard);
+    if (!is_in_a_step(*guard)) follow_last_step(*guard, device);
+    dispatch(device, [&](auto backend) { compare(backend, guard->state, comparison); });
+  });
 }
 
 Status guard_gather(Guard* guard, const SlotList& slots, uint64_t* rows, const Device& device) {

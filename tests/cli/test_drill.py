@@ -21,7 +21,7 @@ def test_every_fault_is_caught_in_time_and_healthy_traffic_is_silent(device, per
     report = json.loads(result.stdout)
     assert [fault for fault in report["faults"] if not fault["caught"]] == []
     assert [scenario for scenario in report["healthy"] if not scenario["silent"]] == []
-    assert [fault["number"] for fault in report["faults"]] == [*range(1, 34), 36, 37, 38]
+    assert [fault["number"] for fault in report["faults"]] == list(range(1, 42))
     assert all(
         fault["steps"] <= (period if fault["number"] in (1, 3, 4, 7, 36) else 1) for fault in report["faults"]
     )
@@ -36,8 +36,9 @@ def only_records(guard, batch):
 
 def test_a_guard_that_checks_nothing_fails_the_drill(monkeypatch):
     monkeypatch.setattr(kvcanary.Guard, "step", only_records)
-    for call in ("verify", "audit", "sweep"):
+    for call in ("verify", "audit", "sweep", "restore_pages"):
         monkeypatch.setattr(kvcanary.Guard, call, lambda *arguments: None)
+    monkeypatch.setattr(kvcanary.Guard, "compare_pages", lambda guard, pages, sources: pages < 0)
     for call in ("check", "audit"):
         monkeypatch.setattr(kvcanary.Seal, call, lambda *arguments: None)
     for call in ("verify", "record", "checkpoint", "audit_slots"):
@@ -45,7 +46,8 @@ def test_a_guard_that_checks_nothing_fails_the_drill(monkeypatch):
     monkeypatch.setattr(kvcanary.logits, "non_finite_rows", lambda logits: logits[:, 0] > 9)
     result = drill("--device", "cpu", "--scrub-period", "2")
     assert result.exit_code == 1
-    assert "4 of 36 faults caught, 0 of" in result.stdout
+    # Those that are left show as new tokens are recorded.
+    assert "5 of 41 faults caught, 0 of" in result.stdout
 
 
 def test_a_false_alarm_fails_the_drill(monkeypatch):

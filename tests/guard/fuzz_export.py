@@ -9,19 +9,29 @@ import torch
 import kvcanary
 from kvcanary.guard._export import ExportFormat
 
-for reader in (ExportFormat.unpack, ExportFormat._validate, kvcanary.Guard.restore_pages):
+for reader in (ExportFormat.unpack, ExportFormat._open, ExportFormat._validate, kvcanary.Guard.restore_pages):
     atheris.instrument_func(reader)
 
-guard = kvcanary.Guard({"k": torch.zeros(4, 2, 8)}, reserved_pages=[0], on_violation=lambda violation: None)
-GENUINE = guard.export_pages([1, 2], 3).numpy().tobytes()
+GUARDS = [
+    kvcanary.Guard(
+        {"k": torch.zeros(4, 2, 2, 4)}, reserved_pages=[0], on_violation=lambda violation: None, heads=heads
+    )
+    for heads in (None, {"k": [2, 3]})
+]
 
 
 def restore(data):
+    for guard in GUARDS:
+        restore_to(guard, data)
+
+
+def restore_to(guard, data):
+    genuine = guard.export_pages([1, 2], 3).numpy().tobytes()
     # Random bytes never pass a checksum, so most inputs are laid over a genuine export and signed again.
     if data and data[0] % 4:
         body = bytes(
             a ^ b
-            for a, b in zip(GENUINE[:-16], bytes(data[0] // 4) + data[1:] + bytes(len(GENUINE)), strict=False)
+            for a, b in zip(genuine[:-16], bytes(data[0] // 4) + data[1:] + bytes(len(genuine)), strict=False)
         )
         data = body + hashlib.sha256(body).digest()[:16]
     before = guard.export_pages(range(4))

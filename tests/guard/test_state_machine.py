@@ -99,6 +99,14 @@ class Machine(RuleBasedStateMachine):
             self.engine.after_verify([request], audited=True)
 
     @rule(name=st.sampled_from(NAMES))
+    def compare_a_source_of_a_requests_pages(self, name):
+        if request := self.engine.pick():
+            slots = slots_read([request]) & self.engine.damage.keys()
+            bad = {slot // PAGE_SIZE for slot in slots if name in self.engine.damage[slot].sources}
+            differs = self.guard.compare_pages(request.pages, [name], len(request.tokens))
+            assert differs.tolist() == [page in bad for page in request.pages]
+
+    @rule(name=st.sampled_from(NAMES))
     def flip_a_bit_and_keep_reading(self, name):
         if not (request := self.engine.pick()):
             return

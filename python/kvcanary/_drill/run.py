@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import torch
 
 from kvcanary import Violation
-from kvcanary._drill import recurrent, weights  # noqa: F401  (they add their cases to the catalogue)
+from kvcanary._drill import pools, recurrent, transfers, weights  # noqa: F401  (they add their cases to the catalogue)
 from kvcanary._drill.engine import Engine
 from kvcanary._drill.faults import FAULTS, Answer, Inject
 from kvcanary._drill.healthy import SCENARIOS

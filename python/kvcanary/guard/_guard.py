@@ -1,4 +1,4 @@
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 
 import torch
 
@@ -9,6 +9,7 @@ from kvcanary.guard._alerts import CoverageWatch, OnViolation, make_handler
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._decode import Entry, decode
 from kvcanary.guard._export import ExportFormat
+from kvcanary.guard._heads import split_by_head
 from kvcanary.guard._inbox import Inbox
 from kvcanary.guard._indices import Indices, as_tensor
 from kvcanary.guard._memory import allocate
@@ -45,6 +46,8 @@ class Guard:
         check_padding: have each step look for NaN and Inf in reserved pages and the unused ends of last pages.
         check_stale_bytes: report a slot that got another token and kept all its bytes.
         log_capacity: how many different violations can wait for a `poll`.
+        heads: for each source whose axis 2 is its heads, their numbers in the whole model. Each head is then a
+            source of its own, and exports can be split and joined between tensor-parallel sizes.
     """
 
     def __init__(
@@ -59,13 +62,15 @@ class Guard:
         check_padding: bool = False,
         check_stale_bytes: bool = True,
         log_capacity: int = 1024,
+        heads: Mapping[str, Iterable[int]] | None = None,
     ) -> None:
         expect_names(sources, "sources")
         self._inbox = Inbox(make_handler(on_violation))
         reserved = set(integers(reserved_pages, "reserved_pages").tolist())
         first = next(iter(sources.values()))
+        views, columns = split_by_head(sources, heads)
         self._native = _native.Guard(
-            dict(sources),
+            views,
             sorted(reserved),
             _positive_or_none("scrub_period", scrub_period),
             _positive_or_none("window", window),
@@ -75,11 +80,13 @@ class Guard:
             bool(check_stale_bytes),
             allocate,
         )
-        self._names = tuple(sources)
+        self._names = tuple(views)
+        ends = {source: index + 1 for index, (source, _) in enumerate(columns)}
+        self._columns_of = {name: range(ends.get(at - 1, 0), ends[at]) for at, name in enumerate(sources)}
         self._device = first.device
         self._num_pages, self._page_size = first.shape[:2]
         self._most_slots = max(self._num_pages * self._page_size, _SLOTS_ALWAYS_ALLOWED)
-        self._format = ExportFormat(sources)
+        self._format = ExportFormat(sources, columns, self._names)
         self._watch = CoverageWatch()
         self_test(self._device)
 
@@ -119,6 +126,21 @@ class Guard:
         listed = self._pages("pages", pages, most_slots=INT32_MAX)
         self._native.audit_pages(listed, self._count(listed, num_tokens), num_tokens is None)
 
+    def compare_pages(
+        self, pages: Indices, sources: Collection[str], num_tokens: int | None = None
+    ) -> torch.Tensor:
+        """Bool, on the device: true for each page whose bytes in these sources are not as recorded, or unrecorded.
+
+        For a load that goes on during the forward: call it inside the step, just before a layer reads the pages.
+        It never waits, and logs nothing.
+        """
+        listed = self._pages("pages", pages, most_slots=INT32_MAX)
+        count, runs = self._count(listed, num_tokens), self._runs_of(sources)
+        differs = torch.zeros(len(listed), dtype=torch.bool, device=self._device)
+        for run in runs:
+            self._native.compare_pages(listed, count, run.start, len(run), differs)
+        return differs
+
     def free_pages(self, pages: Indices) -> None:
         """Note that pages were evicted for good, so that a later read of them is reported."""
         listed = self._pages("pages", pages, most_slots=INT32_MAX)
@@ -139,15 +161,24 @@ class Guard:
             are_pages=False,
         )
 
-    def export_pages(self, pages: Indices, num_tokens: int | None = None) -> torch.Tensor:
-        """The records of these pages, or of their first `num_tokens` slots, as a uint8 CPU tensor. Waits."""
-        listed = self._pages("pages", pages)
+    def export_pages(
+        self, pages: Indices, num_tokens: int | None = None, *, heads: Iterable[int] | None = None
+    ) -> torch.Tensor:
+        """The records of these pages, or of their first `num_tokens` slots, as a uint8 CPU tensor. Waits.
+
+        Args:
+            heads: leave out the digests of all others.
+        """
+        listed, columns = self._pages("pages", pages), self._format.choose(heads)
         rows = self._new_rows(self._count(listed, num_tokens))
         self._native.gather(listed, True, False, rows)
-        return self._format.pack(rows)
+        return self._format.pack(rows, columns)
 
-    def restore_pages(self, pages: Indices, export: torch.Tensor) -> None:
-        """Give pages the records in `export`. One that is truncated, damaged or foreign raises and changes nothing."""
+    def restore_pages(self, pages: Indices, export: torch.Tensor | Sequence[torch.Tensor]) -> None:
+        """Give pages the records in `export`. One that is truncated, damaged or foreign raises and changes nothing.
+
+        A Guard with `heads` takes its own from the export, or from a list of several ranks' exports.
+        """
         rows = self._format.unpack(export)
         listed = self._pages("pages", pages, distinct=True)
         if len(listed) != (needed := -(-len(rows) // self._page_size)):
@@ -200,6 +231,19 @@ class Guard:
     ) -> torch.Tensor:
         most = (most_slots or self._most_slots) // self._page_size
         return as_tensor(name, pages, range(self._num_pages), most, self._device, distinct=distinct)
+
+    def _runs_of(self, sources: Collection[str]) -> list[range]:
+        """Their columns, with neighbours joined so that they take one launch."""
+        if isinstance(sources, str) or not isinstance(sources, Collection):
+            raise TypeError(f"sources: expected a collection of names, got {type(sources).__name__}")
+        runs: list[range] = []
+        for name in sources:
+            if not isinstance(name, str) or (run := self._columns_of.get(name)) is None:
+                raise ValueError(f"sources: expected names that this Guard was given, got {name!r}")
+            runs.append(range(runs.pop().start, run.stop) if runs and runs[-1].stop == run.start else run)
+        if not runs:
+            raise ValueError("sources: expected at least one name, got none")
+        return runs
 
     def _count(self, pages: torch.Tensor, num_tokens: int | None) -> int:
         room = len(pages) * self._page_size

@@ -69,7 +69,8 @@ class StateGuard(Watcher):
         Args:
             reads: `[R]`, the slot whose state the kernel starts each request from, or -1 if it starts from none.
         """
-        return self._in_place().verify(batch, reads, self._new_mask)
+        self._expect_in_place()
+        return self._native.verify(batch, reads, self._new_mask)
 
     def record(self, batch: Batch, writes: Tensor) -> None:
         """After the forward, with the batch of the latest `verify`.
@@ -77,15 +78,18 @@ class StateGuard(Watcher):
         Args:
             writes: `[T]`, the slot that now holds the state after each new token, or -1.
         """
-        self._in_place().record(batch, writes)
+        self._expect_in_place()
+        self._native.record(batch, writes)
 
     def checkpoint(self, slots: Indices) -> None:
         """Hash these states whole, so that each later check of them, or of a copy, compares every byte."""
-        self._in_place().checkpoint(self._listed("slots", slots))
+        self._expect_in_place()
+        self._native.checkpoint(self._listed("slots", slots))
 
     def audit_slots(self, slots: Indices) -> None:
         """Check the bytes of states that no request reads, such as idle checkpoints."""
-        self._in_place().audit_slots(self._listed("slots", slots))
+        self._expect_in_place()
+        self._native.audit_slots(self._listed("slots", slots))
 
     def copy_slots(self, source: Indices, target: Indices) -> None:
         """Follow the engine's `pool[target] = pool[source]`. -1 is padding."""
@@ -95,12 +99,11 @@ class StateGuard(Watcher):
         """Note that these states were dropped for good, so that a later read of them is reported."""
         self._native.free_slots(self._listed("slots", slots))
 
-    def _in_place(self) -> _native.StateGuard:
+    def _expect_in_place(self) -> None:
         if _native.addresses(self._tensors) != self._addresses:
             raise RuntimeError(
                 "sources: their memory has moved, as resize_() and share_memory_() move it. Make a new StateGuard"
             )
-        return self._native
 
     def _new_mask(self, requests: int) -> Tensor:
         return torch.empty(requests, dtype=torch.bool, device=self._device)

@@ -31,4 +31,5 @@ def with_two_axes(view: Tensor) -> Tensor:
 
 def memory_order(view: Tensor) -> list[int]:
     """The permutation that makes a transposed tensor contiguous, and so quick to hash."""
-    return sorted(range(view.ndim), key=lambda axis: -view.stride(axis))
+    strides = view.stride()
+    return sorted(range(view.ndim), key=lambda axis: -strides[axis])
