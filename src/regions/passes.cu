@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kTeamThreads = 512;
 constexpr int kItemThreads = 256, kItemWarps = kItemThreads / kWarp;
-// With 128 bytes in flight for each thread, that is 96 KiB a multiprocessor: several times what hides a miss.
+// A thread has up to 128 bytes in flight, so a multiprocessor has up to 96 KiB, which hides a miss.
 constexpr int kItemBlocksPerMultiprocessor = 3;
 
 template <class Pass>
