@@ -19,13 +19,17 @@ SUITES: dict[str, bool] = {
     "always_on": True,
     "serving": True,
     "vllm_serving": True,
+    "regions": True,
     "sglang_serving": True,
     "cpu_hashing": False,
     "plan": True,
     "sweep": False,
     "planner": True,
+    "ring_planner": True,
     "logits": True,
     "logits_cpu": False,
+    "scores": True,
+    "scores_cpu": False,
 }
 
 

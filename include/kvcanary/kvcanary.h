@@ -7,3 +7,5 @@
 #include "kvcanary/guard.h"
 #include "kvcanary/logits.h"
 #include "kvcanary/plan.h"
+#include "kvcanary/seal.h"
+#include "kvcanary/state_guard.h"

@@ -6,6 +6,8 @@ from kvcanary.guard._guard import Guard
 from kvcanary.guard._identity import identity
 from kvcanary.guard._results import Affected, CorruptionError, Reason, Stats, Verdict, Violation
 from kvcanary.guard._step import Step
+from kvcanary.regions._seal import Seal
+from kvcanary.regions._state_guard import StateGuard
 
 __all__ = [
     "Affected",
@@ -13,6 +15,8 @@ __all__ = [
     "CorruptionError",
     "Guard",
     "Reason",
+    "Seal",
+    "StateGuard",
     "Stats",
     "Step",
     "Verdict",

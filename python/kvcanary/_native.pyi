@@ -22,6 +22,28 @@ def token_logprobs(
     /,
 ) -> None: ...
 def token_logprobs_scratch_bytes(rows: int, columns: int, /) -> int: ...
+def token_scores(
+    logits: Tensor,
+    targets: Tensor,
+    out: Tensor,
+    top: Tensor,
+    top_ids: Tensor,
+    ranks: Tensor,
+    entropy: Tensor,
+    scratch: Tensor,
+    top_k: int,
+    cap: float | None,
+    temperature: float | None,
+    row_temperatures: Tensor | None,
+    keep_top_k: int | None,
+    row_keep_top_k: Tensor | None,
+    top_p: float | None,
+    row_top_p: Tensor | None,
+    min_p: float | None,
+    row_min_p: Tensor | None,
+    /,
+) -> None: ...
+def token_scores_scratch_bytes(rows: int, columns: int, /) -> int: ...
 
 RECORD_BYTES: int
 VIOLATION_FIELDS: int
@@ -73,6 +95,8 @@ def canary_expand_tree(
 def first_repeat(objects: list[object], /) -> int: ...
 def canary_map_slots(slots: Tensor, window_map: Tensor, /) -> None: ...
 
+_Entry = tuple[int, int | None, int, int, list[int], int, int, int, int, int, int]
+
 ROW_HEAD_WORDS: int
 REASONS: dict[str, int]
 
@@ -104,21 +128,61 @@ class Guard:
     def affected(self, batch: object, slots: Tensor, positions: Tensor, first_step: int, /) -> Step: ...
     def sweep(self, plan: object, /) -> None: ...
     def audit_pages(self, pages: Tensor, count: int, part_full: bool, /) -> None: ...
+    def compare_pages(
+        self, pages: Tensor, count: int, first_source: int, num_sources: int, out: Tensor, /
+    ) -> None: ...
     def free_pages(self, pages: Tensor, count: int, /) -> None: ...
     def gather(self, indices: Tensor, are_pages: bool, same_guard: bool, rows: Tensor, /) -> None: ...
     def scatter(self, indices: Tensor, are_pages: bool, same_guard: bool, rows: Tensor, /) -> None: ...
-    def take(
-        self, inbox: list[tuple[int, int | None, int, int, list[int], int, int, int, int, int, int]], /
-    ) -> None: ...
+    def take(self, inbox: list[_Entry], /) -> None: ...
     def publish_stats(self) -> None: ...
     def progress(self) -> tuple[int, int, int, int, int]: ...
     def stats(self) -> dict[str, int]: ...
+
+def addresses(tensors: list[Tensor], /) -> bytes: ...
+def tensor_digests(tensors: dict[str, Tensor], out: Tensor, /) -> None: ...
+
+class Seal:
+    def __init__(
+        self,
+        tensors: dict[str, Tensor],
+        scrub_period: int,
+        allocate: Callable[[device, int, int], tuple[Tensor, Tensor]],
+        /,
+    ) -> None: ...
+    def nbytes(self) -> int: ...
+    def check(self) -> None: ...
+    def audit(self) -> None: ...
+    def update(self, first: int, count: int, /) -> None: ...
+    def move(self, tensors: dict[str, Tensor], /) -> None: ...
+    def take(self, inbox: list[_Entry], /) -> None: ...
+    def stats(self) -> tuple[int, ...]: ...
+
+class StateGuard:
+    def __init__(
+        self,
+        sources: dict[str, Tensor],
+        reserved_slots: Sequence[int],
+        scrub_period: int,
+        allocate: Callable[[device, int, int], tuple[Tensor, Tensor]],
+        /,
+    ) -> None: ...
+    def nbytes(self) -> int: ...
+    def verify(self, batch: object, reads: Tensor, make_result: Callable[[int], Tensor], /) -> Tensor: ...
+    def record(self, batch: object, writes: Tensor, /) -> None: ...
+    def checkpoint(self, slots: Tensor, /) -> None: ...
+    def audit_slots(self, slots: Tensor, /) -> None: ...
+    def free_slots(self, slots: Tensor, /) -> None: ...
+    def copy_slots(self, source: Tensor, target: Tensor, /) -> None: ...
+    def take(self, inbox: list[_Entry], /) -> None: ...
+    def stats(self) -> tuple[int, ...]: ...
 
 PLAN_ROW_BYTES: int
 PLAN_NEGATIVE_LENGTH: int
 PLAN_EXTEND_PAST_SEQ: int
 PLAN_LENGTH_PAST_32_BITS: int
 PLAN_OVER_CAPACITY: int
+PLAN_BAD_INDEX: int
 
 def plan_prefill(
     extend_lens: Tensor,
@@ -129,5 +193,35 @@ def plan_prefill(
     overlap: bool,
     pad: bool,
     status: Tensor | None,
+    keep_last: int,
     /,
 ) -> tuple[int, int]: ...
+def plan_ring_prefill(
+    extend_lens: Tensor,
+    compress_plan: Tensor,
+    write_plan: Tensor,
+    pad: bool,
+    seq_lens: Tensor,
+    rid: Tensor,
+    req_to_token: Tensor,
+    full_to_state: Tensor,
+    compress_ratio: int,
+    swa_page_size: int,
+    ring_size: int,
+    use_req_ring: bool,
+    status: Tensor | None,
+    /,
+) -> tuple[int, int]: ...
+def plan_ring_decode(
+    decode_plan: Tensor,
+    seq_lens: Tensor,
+    rid: Tensor,
+    req_to_token: Tensor,
+    full_to_state: Tensor,
+    compress_ratio: int,
+    swa_page_size: int,
+    ring_size: int,
+    use_req_ring: bool,
+    status: Tensor | None,
+    /,
+) -> None: ...

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "canary.h"
+#include "guard_log.h"
 #include "guard_step.h"
 
 namespace kvcanary::bindings {
@@ -78,6 +79,16 @@ class GuardObject {
     call.run([&](const Device& device) { return guard_audit_slots(guard(), list, part_full, device); });
   }
 
+  void compare_pages(py::handle pages, int64_t count, int64_t first_source, int64_t num_sources,
+                     py::handle out) {
+    Call call = cache_->checked_call();
+    const SlotList list = read_list(call, pages, count, true);
+    auto* const differs = const_cast<uint8_t*>(read_audit(call, out, py::len(pages)));
+    call.run([&](const Device& device) {
+      return guard_compare_slots(guard(), list, first_source, num_sources, differs, device);
+    });
+  }
+
   void free_pages(py::handle pages, int64_t count) {
     Call call = cache_->call();
     const SlotList list = read_list(call, pages, count, true);
@@ -97,23 +108,10 @@ class GuardObject {
     call.run([&](const Device& device) { return function(guard(), list, rows.data<uint64_t>(), device); });
   }
 
-  // Moves the log's entries to `inbox`, where an interrupt cannot lose them. Each is (reasons, request,
-  // position, slot, source indices, step, count, expected, found, last good step, key).
   void take(py::list inbox) {
-    uint64_t bits[kMaxGuardSources / 64];
-    // A GPU may refill the log as fast as this empties it.
-    for (int64_t left = most_entries_; left > 0; --left) {
-      Violation next;
-      check(guard_next_violation(guard(), &next, bits));
-      if (!next.reasons) return;
-      py::list sources;
-      for (int64_t source = 0; source < cache_->num_sources(); ++source) {
-        if (bits[source / 64] >> source % 64 & 1) sources.append(source);
-      }
-      const py::object request = next.has_request ? py::cast(next.request) : py::none();
-      inbox.append(py::make_tuple(next.reasons, request, next.position, next.slot, sources, next.step,
-                                  next.count, next.expected, next.found, next.last_good_step, next.key));
-    }
+    take_violations(inbox, most_entries_, cache_->num_sources(), [&](Violation* next, uint64_t* bits) {
+      return guard_next_violation(guard(), next, bits);
+    });
   }
 
   size_t nbytes() const { return cache_->nbytes(); }
@@ -188,6 +186,7 @@ void bind_guard(py::module_& module) {
       .def("affected", &GuardObject::affected)
       .def("sweep", &GuardObject::sweep)
       .def("audit_pages", &GuardObject::audit_pages)
+      .def("compare_pages", &GuardObject::compare_pages)
       .def("free_pages", &GuardObject::free_pages)
       .def("gather", &GuardObject::move_rows<guard_gather>)
       .def("scatter", &GuardObject::move_rows<guard_scatter>)

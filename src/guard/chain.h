@@ -4,7 +4,7 @@
 // after that leader, whose prefix is always the shorter, so the order has no cycle.
 #pragma once
 
-#include "guard/team.h"
+#include "common/team.h"
 #include "guard/writers.h"
 #ifdef __CUDACC__
 #include "digest/chain.cuh"
@@ -74,12 +74,6 @@ KVC_HD void link_run(const State& state, const Call& call, const Span& span, int
     if (token.live || index < counted) running = link(running, token.token, token.position);
   }
 #endif
-}
-
-// In a tree, the index of a token's parent; -1 if that is the last cached token, or is not an earlier token.
-KVC_HD int64_t parent_of(const Batch& batch, const Query& query, int64_t index) {
-  const int64_t parent = at(batch.parents, index);
-  return in_range(parent, index - query.begin) ? query.begin + parent : -1;
 }
 
 // The first of a request's tokens that does not follow the one before it, or their end.

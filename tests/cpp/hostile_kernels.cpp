@@ -49,10 +49,41 @@ void compress_plan(Hostile& input) {
                               .compress_ratio = input.spoil(4),
                               .overlap = input.below(2) == 1,
                               .pad = input.below(2) == 1,
-                              .status = input.buffer<int32_t>(1)};
+                              .status = input.buffer<int32_t>(1),
+                              .keep_last = input.spoil(input.below(4))};
   input.break_one(params, {&PlanPrefillParams::batch_size, &PlanPrefillParams::capacity});
   PlanCounts counts;
   CHECK_SURVIVES(plan_prefill(params, &counts, input.cpu()));
+  CHECK(counts.compress_rows <= capacity && counts.write_rows <= capacity);
+}
+
+void ring_plans(Hostile& input) {
+  const int64_t batch = input.below(6), slots = input.below(250);
+  const RequestTable<int32_t> table = input.table(input.below(8), input.below(40));
+  const int64_t ratio = input.below(4) ? 4 : 128, ring_size = ratio * (1 + input.below(4));
+  RingParams ring = {.batch_size = batch,
+                     .seq_lens = input.counting(batch, 8 + input.below(20), 3),
+                     .rid = input.counting(batch),
+                     .req_to_token = {table.data, table.rows, table.columns, table.row_stride},
+                     .full_to_state = input.counting(slots),
+                     .num_slots = slots,
+                     .compress_ratio = input.spoil(ratio),
+                     .ring_size = input.spoil(ring_size),
+                     .swa_page_size = input.spoil(ring_size * (1 + input.below(2))),
+                     .use_req_ring = input.below(4) == 0,
+                     .status = input.buffer<int32_t>(1)};
+  input.break_one(ring, {&RingParams::batch_size, &RingParams::num_slots});
+  CHECK_SURVIVES(plan_ring_decode(ring, input.buffer<RingDecodeRow>(batch), input.cpu()));
+
+  const int64_t capacity = input.below(120);
+  RingPrefillParams params = {.extend_lens = input.counting(batch, input.below(9), 3),
+                              .pad = input.below(2) == 1,
+                              .capacity = capacity,
+                              .compress_plan = input.buffer<RingCompressRow>(capacity),
+                              .write_plan = input.buffer<RingWriteRow>(capacity)};
+  input.break_one(params, {&RingPrefillParams::capacity});
+  PlanCounts counts;
+  CHECK_SURVIVES(plan_ring_prefill(ring, params, &counts, input.cpu()));
   CHECK(counts.compress_rows <= capacity && counts.write_rows <= capacity);
 }
 
@@ -87,7 +118,9 @@ void score_logits(Hostile& input) {
                 stride = input.below(2) * columns + input.below(5);
   const int64_t targets = input.below(4), across = input.below(3), down = input.below(9);
   const int64_t reach = rows && targets ? (rows - 1) * down + (targets - 1) * across + 1 : 0;
-  const int64_t scratch = std::max<int64_t>(token_logprobs_scratch_bytes(rows, columns), 0);
+  const bool all_scores = input.below(2);
+  const auto scratch_bytes = all_scores ? token_scores_scratch_bytes : token_logprobs_scratch_bytes;
+  const int64_t scratch = std::max<int64_t>(scratch_bytes(rows, columns), 0);
   const auto type = FloatType(input.below(3));
   const bool narrow = input.below(2);
   P params = {.rows = rows,
@@ -108,5 +141,25 @@ void score_logits(Hostile& input) {
               .scratch_bytes = scratch};
   input.break_one(params, {&P::rows, &P::columns, &P::logits_row_stride, &P::targets_per_row,
                            &P::targets_row_stride, &P::targets_column_stride, &P::scratch_bytes});
-  CHECK_SURVIVES(token_logprobs(params, input.cpu()));
+  if (!all_scores) {
+    CHECK_SURVIVES(token_logprobs(params, input.cpu()));
+    return;
+  }
+
+  const int64_t top_k = std::min(input.size(40, 1100), columns);
+  const auto fractions = [&] { return input.values<float>(rows, [](int64_t row) { return row % 2; }); };
+  TokenScoresParams scores = {.top_k = top_k,
+                              .top = input.buffer<float>(rows * top_k),
+                              .top_ids = input.buffer<int64_t>(rows * top_k),
+                              .ranks = input.buffer<int64_t>(rows),
+                              .entropy = input.buffer<float>(rows),
+                              .keep_top_k = input.spoil(1 + input.below(200)),
+                              .top_p = scalar(input, 0.9),
+                              .min_p = scalar(input, 0.01),
+                              .row_keep_top_k = input.below(4) ? nullptr : input.counting(rows),
+                              .row_top_p = input.below(4) ? nullptr : fractions(),
+                              .row_min_p = input.below(4) ? nullptr : fractions()};
+  input.break_one(scores, {&TokenScoresParams::top_k, &TokenScoresParams::keep_top_k});
+  CHECK_SURVIVES(token_scores(params, scores, input.cpu()));
+  for (int64_t i = 0; i < rows * top_k; ++i) CHECK(scores.top_ids[i] >= 0 && scores.top_ids[i] < columns);
 }

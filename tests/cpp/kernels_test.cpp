@@ -1,6 +1,7 @@
 // Logits and planner calls as a user makes them, then with sizes, strides and pointers that no tensor can
 // have.
 #include <cmath>
+#include <cstddef>
 #include <cstring>
 #include <initializer_list>
 
@@ -75,6 +76,37 @@ void check_token_logprobs() {
   expect_refused(token_logprobs, good, &P::target_bytes, {0, 2});
 }
 
+void check_token_scores() {
+  using P = TokenScoresParams;
+  const float logits[4] = {1, 1, -INFINITY, 1};
+  const int64_t target = 3;
+  float logprob, top[2], entropy;
+  int64_t top_ids[2], rank;
+  alignas(16) char scratch[32];
+  CHECK(token_scores_scratch_bytes(1, 4) == 16 && token_scores_scratch_bytes(1, int64_t{1} << 31) == -1);
+  TokenLogprobsParams logprobs{.rows = 1,
+                               .columns = 4,
+                               .logits = logits,
+                               .targets = &target,
+                               .output = &logprob,
+                               .scratch = scratch,
+                               .scratch_bytes = 16};
+  const auto score = [&](const P& params, const Device& device) {
+    return token_scores(logprobs, params, device);
+  };
+  const P good{.top_k = 2, .top = top, .top_ids = top_ids, .ranks = &rank, .entropy = &entropy, .top_p = 0.5};
+  CHECK_OK(score(good, Device{}));
+  CHECK(logprob == -INFINITY && rank == 3 && top_ids[0] == 0 && top_ids[1] == 1);
+  CHECK(std::abs(top[1] + std::log(2)) < 1e-6 && std::abs(entropy - std::log(2)) < 1e-6);
+
+  expect_refused(score, good, &P::top_k, kImpossible);
+  expect_refused<P, float*>(score, good, &P::entropy, {nullptr, top + 1, &logprob});
+  expect_refused<P, const float*>(score, good, &P::row_top_p, {top, &logprob});
+  expect_refused(score, good, &P::struct_size, {uint64_t{0}, uint64_t{sizeof(P) + 8}});
+  logprobs.scratch = scratch + 8;
+  CHECK(score(good, Device{}) == Status::kInvalidArgument && std::strstr(last_error(), "aligned to 16"));
+}
+
 void check_planner() {
   using P = PlanPrefillParams;
   const int64_t lengths[] = {6, 6};
@@ -97,12 +129,65 @@ void check_planner() {
   CHECK_OK(plan(good, Device{}));
   for (auto field : {&P::batch_size, &P::capacity, &P::compress_ratio})
     expect_refused(plan, good, field, kImpossible);
+  expect_refused(plan, good, &P::keep_last, {int64_t{-1}});
+
+  P keeping = good;
+  keeping.overlap = false;
+  keeping.keep_last = 3;
+  CHECK_OK(plan_prefill(keeping, &counts, Device{}));
+  CHECK(counts.write_rows == 6);
+  keeping.struct_size = offsetof(P, keep_last);  // a caller whose header lacks the field
+  CHECK_OK(plan_prefill(keeping, &counts, Device{}));
+  CHECK(counts.write_rows == 4);
+
   expect_refused<P, void*>(plan, good, &P::write_plan, {nullptr, compress + 11});
   expect_refused<P, const int64_t*>(plan, good, &P::seq_lens, {nullptr});
+}
+
+void check_ring_planner() {
+  using P = RingParams;
+  const int64_t length = 4, rid = 1, states[] = {0, 16, 17, 18, 19};
+  const int32_t slots[2][4] = {{}, {1, 2, 3, 4}};
+  RingCompressRow compress[4];
+  RingWriteRow write[4];
+  RingDecodeRow last;
+  const P good{.batch_size = 1,
+               .seq_lens = &length,
+               .rid = &rid,
+               .req_to_token = {slots[0], 2, 4, 4},
+               .full_to_state = states,
+               .num_slots = 5,
+               .compress_ratio = 4,
+               .ring_size = 8,
+               .swa_page_size = 16};
+  const auto prefill = [&](const P& ring, const Device& device) {
+    return plan_ring_prefill(
+        ring,
+        {.extend_lens = &length, .pad = true, .capacity = 4, .compress_plan = compress, .write_plan = write},
+        nullptr, device);
+  };
+  const auto decode = [&](const P& ring, const Device& device) {
+    return plan_ring_decode(ring, &last, device);
+  };
+  CHECK_OK(prefill(good, Device{}));
+  CHECK(compress[0].seq_len == 4 && compress[0].ragged_id == 3 && compress[0].window_len == 4);
+  CHECK(compress[0].pages[1] == 2 && compress[1].seq_len == ~0u && write[1].ragged_id == 1 &&
+        write[1].loc == 9);
+  CHECK_OK(decode(good, Device{}));
+  CHECK(last.seq_len == 4 && last.loc == 11 && last.pages[0] == 2);
+
+  for (auto field : {&P::batch_size, &P::num_slots, &P::compress_ratio, &P::ring_size, &P::swa_page_size}) {
+    expect_refused(prefill, good, field, kImpossible);
+    expect_refused(decode, good, field, kImpossible);
+  }
+  expect_refused<P, const int64_t*>(decode, good, &P::full_to_state, {nullptr});
+  CHECK(plan_ring_decode(good, nullptr, Device{}) == Status::kInvalidArgument);
 }
 
 int main() {
   check_softcap();
   check_token_logprobs();
+  check_token_scores();
   check_planner();
+  check_ring_planner();
 }
