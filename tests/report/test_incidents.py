@@ -112,3 +112,10 @@ def test_version_1_lines_of_a_real_guard(tmp_path, fault, cause):
         [] if fault == "token" else [6, 7],
     )
     assert "987654321" not in str(incident)
+
+
+@pytest.mark.parametrize(("layers", "cause"), [([0, 2], "write"), ([2], "unknown")])
+def test_a_recurrent_state(incidents, layers, cause):
+    (incident,) = incidents(damage(part="state", layers=layers, group_layers=2, origin=None, content=None))
+    assert incident["cause"] == cause
+    assert "recurrent state" in incident["evidence"][0]

@@ -125,7 +125,8 @@ def test_a_hybrid_model_and_copies_of_blocks(models):
     options = {"prefix_match_unit": 16, "max_num_batched_tokens": PAGE}
     started, answers = check(model, traffic=traffic, groups=[kinds.index("FullAttentionManager")], **options)
     assert answers[1]["a"].cached == PAGE + 16
-    assert (started["layers"], started["unguarded"]) == ([1, 3], ["the recurrent state of layers 0, 2"])
+    assert started["layers"] == [1, 3]
+    assert ("the recurrent state of layers 0, 2" in started["unguarded"]) == ON_GPU
 
 
 def test_blocks_that_the_kernels_split(models):

@@ -36,6 +36,8 @@ def clue_of(kind: Kind) -> Clue | None:
         if "bytes" in reasons and not reasons & _MISDIRECTED:
             return Clue(UNKNOWN, f"both bytes and records are wrong ({', '.join(records)})")
         return Clue(TABLES, f"the tables disagree with the records ({', '.join(records)})")
+    if "bytes" in reasons and kind.part == "state":
+        return _of_changed_state(kind)
     if "bytes" in reasons:
         return _of_changed_bytes(kind)
     if "stale_bytes" in reasons:
@@ -45,6 +47,12 @@ def clue_of(kind: Kind) -> Clue | None:
     return (
         NON_FINITE if kind.has_request else Clue(UNKNOWN, "NaN or Inf lies where no request has computed it")
     )
+
+
+def _of_changed_state(kind: Kind) -> Clue:
+    if 1 < len(kind.layers) == kind.group_layers:
+        return Clue(WRITE, "a recurrent state has changed in every layer of its block")
+    return Clue(UNKNOWN, "a recurrent state has changed")
 
 
 def _of_changed_bytes(kind: Kind) -> Clue:

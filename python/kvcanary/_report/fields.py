@@ -29,7 +29,7 @@ def is_bit(value: Any) -> bool:
     )
 
 
-_TEXTS = "event run host gpu engine engine_version model mode request_id origin content cause keeper"
+_TEXTS = "event run host gpu engine engine_version model mode request_id origin content cause keeper part"
 _INDICES = "rank step page slot group_layers last_good_step same_as"
 _REASONS = [name.lower() for name in Reason.__members__]
 _RULES: dict[str, _Rule] = {

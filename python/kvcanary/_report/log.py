@@ -35,6 +35,7 @@ class Kind:
     group_layers: int | None
     cause: str | None
     keeper: str | None
+    part: str | None
     reasons: tuple[str, ...]
     layers: tuple[int, ...]
     has_one_slot: bool

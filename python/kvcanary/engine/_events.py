@@ -45,6 +45,8 @@ def _fields(evidence: Evidence | None) -> dict[str, object]:
         return {}
     fields, content = evidence._asdict(), evidence.content
     fields["content"] = content and content.kind
+    if evidence.part is None:
+        del fields["part"]
     if content and content.bit:
         fields["bit"] = content.bit._asdict()
     if content and content.same_as is not None:
@@ -91,23 +93,35 @@ class Events:
         """The step in which each violation was first found."""
 
     def started(
-        self, mode: str, layers: Iterable[int], unguarded: Sequence[str], nbytes: int, ranks: int
+        self,
+        mode: str,
+        layers: Iterable[int],
+        unguarded: Sequence[str],
+        nbytes: int,
+        ranks: int,
+        *,
+        state_layers: Sequence[int] = (),
     ) -> None:
         layers = sorted(layers)
+        parts = [f"the KV cache of layers {spans(layers)}"]
+        more: dict[str, object] = {}
+        if state_layers:
+            parts.append(f"the recurrent state of layers {spans(state_layers)}")
+            more["state_layers"] = state_layers
         self._about["mode"] = mode
-        self.tally.started(mode, layers)
+        self.tally.started(mode, [*layers, *state_layers])
         _tell_launcher()
         self._log(
             logging.INFO,
-            "guarding %s in mode %s: the KV cache of layers %s, with %.1f MiB%s. Not guarded: %s",
+            "guarding %s in mode %s: %s, with %.1f MiB%s. Not guarded: %s",
             self._engine,
             mode,
-            spans(layers),
+            " and ".join(parts),
             nbytes / 2**20,
             f" on each of {ranks} ranks" if ranks > 1 else "",
             "; ".join(unguarded) or "no part of the cache",
         )
-        self._write("started", layers=layers, unguarded=unguarded, bytes=nbytes, ranks=ranks)
+        self._write("started", layers=layers, unguarded=unguarded, bytes=nbytes, ranks=ranks, **more)
 
     def damage(
         self,
@@ -133,7 +147,8 @@ class Events:
             content = seen.content if seen else None
             self.tally.damage(reasons, layers if any(each.sources for each in found) else (), content)
             if self._logs_damage:
-                line = f"{'+'.join(reasons)} in layers {spans(layers)}: rank {rank}, {where}{more}"
+                part = "the recurrent state of " if seen and seen.part else ""
+                line = f"{'+'.join(reasons)} in {part}layers {spans(layers)}: rank {rank}, {where}{more}"
                 self._damage_log([line + _in_words(content)], False)
             self._write(
                 "damage",

@@ -20,9 +20,10 @@ _IN_SECONDS = 10.0
 _REMEMBERED = 4096
 
 
-def _gpu(device: torch.device) -> str | None:
-    """As `nvidia-smi -L` writes it."""
-    return f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+def place_of(device: torch.device, group_layers: int) -> Evidence:
+    """The GPU is named as `nvidia-smi -L` writes it."""
+    gpu = f"GPU-{torch.cuda.get_device_properties(device).uuid}" if device.type == "cuda" else None
+    return Evidence(socket.gethostname(), gpu, group_layers)
 
 
 def _most_telling(violations: Sequence[Violation]) -> Violation:
@@ -41,7 +42,7 @@ def _identity(violation: Violation) -> object:
 class Inspector:
     def __init__(self, group: LayerGroup) -> None:
         self._group, self.arrivals = group, Arrivals(group)
-        self._place = Evidence(socket.gethostname(), _gpu(group.first_view.device), len(group.layers))
+        self._place = place_of(group.first_view.device, len(group.layers))
         self._known: OrderedDict[object, Evidence] = OrderedDict()
         """Damage that stays in the cache is found at every step, and looked at once."""
         self._interval_end = self._seconds_left = 0.0

@@ -7,9 +7,10 @@ import torch
 from kvcanary.engine._evidence import Origin
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._prefixes import Load, Prefix, adoption_batch, audit_batches, sweep_plan
-from kvcanary.engine._report import Report
+from kvcanary.engine._report import Report, merge
 from kvcanary.engine._reporter import Reporter
 from kvcanary.engine._settings import ScrubPeriod
+from kvcanary.engine._states import RankStates, StateAccess, StateGroup, StateStep
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
@@ -31,13 +32,23 @@ def _default_period(group: LayerGroup) -> int:
 class Check:
     """One step of each Guard."""
 
-    __slots__ = ("_rank", "_steps", "step")
+    __slots__ = ("_rank", "_states", "_steps", "step")
 
     def __init__(self, rank: "RankGuard", step: int, steps: list[Step]) -> None:
         self._rank, self.step, self._steps = rank, step, steps
+        self._states: StateStep | None = None
+
+    def verify_states(
+        self, request_ids: Sequence[str], batch: Batch, accesses: Sequence[StateAccess]
+    ) -> None:
+        """Once the engine has put the recurrent states in place, and before the forward."""
+        assert self._rank.states is not None
+        self._states = self._rank.states.verify(self.step, request_ids, batch, accesses)
 
     def end(self, error: BaseException | None = None) -> "Check":
         """After the forward, with what it raised."""
+        if error is None and self._rank.states and self._states:
+            self._rank.states.record(self._states)
         for step in self._steps:
             step.__exit__(None if error is None else type(error), error, None)
         return self
@@ -50,9 +61,12 @@ class Check:
     def report(self, *, counts: bool = False) -> Report | None:
         """Waits for this check alone, on any thread. Most steps have nothing to report."""
         verdicts = [step.verdict() for step in self._steps]
+        reports: list[Report | None] = []
         if counts or self.step % _STEPS_BETWEEN_COUNTS == 0 or not all(verdict.ok for verdict in verdicts):
-            return self._rank.report(self.step, verdicts)
-        return None
+            reports.append(self._rank.report(self.step, verdicts))
+        if self._rank.states and self._states:
+            reports.append(self._rank.states.report(self.step, self._states))
+        return merge(reports) if reports else None
 
 
 class RankGuard:
@@ -62,18 +76,25 @@ class RankGuard:
     """
 
     def __init__(
-        self, groups: Sequence[LayerGroup], *, rank: int, scrub_period: ScrubPeriod, twins: Twins | None
+        self,
+        groups: Sequence[LayerGroup],
+        *,
+        rank: int,
+        scrub_period: ScrubPeriod,
+        twins: Twins | None,
+        states: Sequence[StateGroup] = (),
     ) -> None:
         self.groups, self.rank, self._twins, self._scrub_period = groups, rank, twins, scrub_period
         self.device = groups[0].first_view.device
         self._address = groups[0].first_view.data_ptr()
         self.guards = [self._make_guard(group) for group in groups]
+        self.states = RankStates(states, rank) if states else None
         self.steps = 0
         self._reporter = Reporter(groups, rank, twins)
 
     @property
     def nbytes(self) -> int:
-        return sum(guard.nbytes for guard in self.guards)
+        return sum(part.nbytes for part in (*self.guards, self.states) if part)
 
     def begin(
         self, request_ids: Sequence[str], batches: Sequence[Batch], audit: torch.Tensor | None
@@ -108,6 +129,8 @@ class RankGuard:
                 source_, target_ = upload([group.pages_of(source), group.pages_of(target)], self.device)
                 self.guards[index].copy_pages(source_, target_)
                 self._arrived(index, target_, "copied")
+        if self.states:
+            self.states.copy_blocks(pool, source, target)
 
     def restore_pages(self, index: int, pages: torch.Tensor, export: torch.Tensor) -> None:
         self.guards[index].restore_pages(pages, export)
@@ -160,7 +183,7 @@ class RankGuard:
 
     def close(self) -> None:
         """Lets go of the cache's memory."""
-        self.groups, self.guards = (), []
+        self.groups, self.guards, self.states = (), [], None
         self._reporter.close()
 
     def _make_guard(self, group: LayerGroup) -> Guard:

@@ -172,8 +172,11 @@ class Supervisor:
     def _strike(self, report: Report) -> set[Block]:
         """The blocks whose bytes have now gone bad too often."""
         worn = set()
-        for _, block, violation in report.violations:
+        for rank, block, violation in report.violations:
             if block is None or Reason.BYTES not in violation.reasons:
+                continue
+            # A bad checkpoint is found in the request's copy of it, whose block is not to blame.
+            if (seen := report.evidence.get((rank, block))) and seen.part == "state":
                 continue
             # Unless it has been seen intact since its last strike, this is the same damage again.
             if (violation.last_good_step or 0) >= self._last_strike.get(block, 0):

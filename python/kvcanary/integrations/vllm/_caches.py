@@ -12,6 +12,8 @@ from vllm.v1.kv_cache_interface import KVQuantMode
 
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._proof import writes_land_in
+from kvcanary.engine._states import StateGroup
+from kvcanary.integrations.vllm._states import read_states
 from kvcanary.integrations.vllm._support import refusal
 
 Views = dict[str, Tensor]
@@ -21,6 +23,7 @@ Views = dict[str, Tensor]
 class Caches:
     groups: dict[int, LayerGroup] = field(default_factory=dict)
     """By vLLM's number."""
+    states: dict[int, StateGroup] = field(default_factory=dict)
     unguarded: list[str] = field(default_factory=list)
 
 
@@ -126,11 +129,11 @@ def read_caches(runner: Any, *, prove: bool) -> Caches:
     modules = runner.compilation_config.static_forward_context
     drafted = getattr(runner.speculator, "draft_attn_layer_names", ())
     caches = Caches()
-    recurrent: set[int] = set()
+    recurrent: dict[int, dict[str, int]] = {}
     for index, group in enumerate(runner.kv_cache_config.kv_cache_groups):
         specs = {name: spec for name, spec in group.kv_cache_specs.items() if name not in drafted}
         if (kind := group.manager_cls.__name__) == "MambaManager":
-            recurrent.update(map(_number, specs))
+            recurrent[index] = {name: _number(name) for name in specs}
         elif specs and (
             kind not in ("FullAttentionManager", "SlidingWindowManager") or group.prefix_replay_tokens
         ):
@@ -144,8 +147,10 @@ def read_caches(runner: Any, *, prove: bool) -> Caches:
             caches.groups[index] = _layer_group(views, group)
     if not caches.groups:
         raise refusal("the model keeps no attention cache")
-    if recurrent:
-        caches.unguarded.append(f"the recurrent state of layers {', '.join(map(str, sorted(recurrent)))}")
+    caches.states = read_states(runner, recurrent)
+    numbers = {number for layers in recurrent.values() for number in layers.values()}
+    if numbers and not caches.states:
+        caches.unguarded.append(f"the recurrent state of layers {', '.join(map(str, sorted(numbers)))}")
     if drafted:
         caches.unguarded.append("the drafter's layers")
     return caches

@@ -84,4 +84,11 @@ def _start(core: Any, settings: Settings) -> None:
     unguarded = list(coverage.unguarded)
     if core.scheduler.connector is not None:
         unguarded.append("pages on their way through the connector, which are taken as they come")
-    events.started(settings.mode, coverage.layers, unguarded, coverage.nbytes, len(ranks))
+    events.started(
+        settings.mode,
+        coverage.layers,
+        unguarded,
+        coverage.nbytes,
+        len(ranks),
+        state_layers=coverage.state_layers,
+    )

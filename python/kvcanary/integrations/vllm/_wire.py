@@ -18,6 +18,7 @@ class Coverage(NamedTuple):
     layers: list[int]
     unguarded: list[str]
     nbytes: int
+    state_layers: list[int]
 
 
 class Arrival(NamedTuple):

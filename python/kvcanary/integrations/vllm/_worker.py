@@ -13,8 +13,10 @@ from kvcanary.engine._rank import Check, Prefix, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._twins import Twins
+from kvcanary.guard._batch import Batch
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
+from kvcanary.integrations.vllm._states import StateTables
 from kvcanary.integrations.vllm._support import check_runner
 from kvcanary.integrations.vllm._wire import Coverage, Orders, Pending, with_reports
 
@@ -33,8 +35,8 @@ def _twins(runner: Any) -> Twins | None:
 
 
 def _rank_guard(worker: Any, caches: Caches, settings: Settings, twins: Twins | None) -> RankGuard:
-    groups = list(caches.groups.values())
-    return RankGuard(groups, rank=worker.rank, scrub_period=settings.scrub_period, twins=twins)
+    groups, states = list(caches.groups.values()), list(caches.states.values())
+    return RankGuard(groups, rank=worker.rank, scrub_period=settings.scrub_period, twins=twins, states=states)
 
 
 @torch.inference_mode()
@@ -51,10 +53,11 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     runner.kvcanary = None
     caches, twins = read_caches(runner, prove=True), _twins(runner)
     rank = _rank_guard(worker, caches, settings, twins)
-    runner.kvcanary = WorkerGuard(runner, rank, Batches(runner, caches.groups), Fuse(settings.mode))
+    runner.kvcanary = WorkerGuard(runner, rank, caches, Fuse(settings.mode))
     unguarded = caches.unguarded + ([] if twins else ["a store that is skipped in every layer"])
     layers = sorted({layer for group in rank.groups for layer in group.layers})
-    return Coverage(list(caches.groups), layers, unguarded, rank.nbytes)
+    state_layers = sorted({layer for group in caches.states.values() for layer in group.layers})
+    return Coverage(list(caches.groups), layers, unguarded, rank.nbytes, state_layers)
 
 
 @torch.inference_mode()
@@ -64,8 +67,10 @@ def audit(worker: Any, prefixes: Sequence[Prefix]) -> Pending:
 
 
 class WorkerGuard:
-    def __init__(self, runner: Any, rank: RankGuard, batches: Batches, fuse: Fuse) -> None:
-        self.rank, self._batches, self._fuse = rank, batches, fuse
+    def __init__(self, runner: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
+        self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
+        self._state_tables = StateTables(runner, list(caches.states))
+        self._batch: Batch | None = None
         self._scheduled: Any = None
         """The SchedulerOutput that is being executed, if it has orders."""
         self._inputs: Any = None
@@ -80,6 +85,8 @@ class WorkerGuard:
         wrap(runner, "shutdown", self._shutdown)
         if runner.speculator is not None:
             wrap(runner, "postprocess_sampled", self._before_drafting)
+        if caches.states:
+            wrap(runner.model_state, "prepare_attn", self._prepare_states)
 
     def audit(self, prefixes: Sequence[Prefix]) -> Pending:
         check = self._fuse.run(self.rank.audit, prefixes)
@@ -106,6 +113,12 @@ class WorkerGuard:
         if self._scheduled is not None and not self._scheduled.kvcanary.loads:
             self._fuse.run(self._begin)
         return result
+
+    def _prepare_states(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+        """By now the runner has copied each state to the block in which the forward goes on with it."""
+        metadata = original(*args, **kwargs)
+        self._fuse.run(self._verify_states, metadata)
+        return metadata
 
     def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """A drafter reuses the buffers that the step reads."""
@@ -148,7 +161,13 @@ class WorkerGuard:
             hits = self._batches.admit(
                 scheduled.scheduled_new_reqs, scheduled.kvcanary.arrivals, inputs.req_ids
             )
-        self._open = self.rank.begin(inputs.req_ids, self._batches.describe(inputs), hits)
+        batches = self._batches.describe(inputs)
+        self._open, self._batch = self.rank.begin(inputs.req_ids, batches, hits), batches[0]
+
+    def _verify_states(self, metadata: Any) -> None:
+        if self._open is not None and self._batch is not None:
+            accesses = self._state_tables.describe(self._batch, metadata)
+            self._open.verify_states(self._inputs.req_ids, self._batch, accesses)
 
     def _after_step(self) -> None:
         if self._scheduled is None:

@@ -1,0 +1,132 @@
+"""One rank's recurrent state: a StateGuard for each group of layers, and what they find in the engine's terms."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import fields, replace
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvcanary.engine._groups import Block
+from kvcanary.engine._inspector import place_of
+from kvcanary.engine._report import Report
+from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._upload import upload
+from kvcanary.guard._batch import Batch
+from kvcanary.guard._results import Damage, Reason, Violation
+from kvcanary.regions._state_guard import StateGuard
+
+_STEPS_TO_KEEP_NAMES = 64
+
+
+class StateGroup(NamedTuple):
+    """Layers whose states share a block table. A state's slot is its block."""
+
+    layers: Mapping[int, Mapping[str, Tensor]]
+    """Views [blocks, ...] of what each layer keeps, by name."""
+    reserved_blocks: Sequence[int]
+    pool: int = 0
+
+
+class StateAccess(NamedTuple):
+    """What one forward does with one group's blocks. -1 stands for none."""
+
+    reads: Tensor
+    """[R]: where each request's state is as the forward starts."""
+    copied_from: Tensor | None
+    """[R]: the block that the engine has just copied there."""
+    writes: Tensor
+    """[T]: the block that holds the state after each new token."""
+    checkpoints: Tensor
+    """Those of the written blocks that a later request may start from."""
+
+
+class StateStep(NamedTuple):
+    batch: Batch
+    accesses: Sequence[StateAccess]
+    request_ids: Sequence[str]
+    damaged_lengths: Tensor
+    """[R], on the host once the step has run: each request's length if its state is bad, else -1."""
+
+
+def _is_inherited(violation: Violation) -> bool:
+    """Such a state was computed from one that has been reported."""
+    return violation.reasons == Reason.CHAIN and violation.expected == 0
+
+
+class RankStates:
+    """Only `report` reads from the device, and the Guards' verdict of that step has waited for it by then."""
+
+    def __init__(self, groups: Sequence[StateGroup], rank: int) -> None:
+        self._groups, self._rank = groups, rank
+        self._guards = [
+            StateGuard(
+                {name: view for views in group.layers.values() for name, view in views.items()},
+                reserved_slots=group.reserved_blocks,
+                on_violation=lambda _: None,  # `report` takes them
+            )
+            for group in groups
+        ]
+        self._device = self._guards[0]._device
+        self._place = place_of(self._device, 0)._replace(part="state")
+        self._forwards = 0
+        self._checks: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
+        """By forward, which is what a StateGuard counts: its number as a check, and its requests."""
+
+    @property
+    def nbytes(self) -> int:
+        return sum(guard.nbytes for guard in self._guards)
+
+    def copy_blocks(self, pool: int, source: Sequence[int], target: Sequence[int]) -> None:
+        source_, target_ = upload([source, target], self._device)
+        for group, guard in zip(self._groups, self._guards, strict=True):
+            if group.pool == pool:
+                guard.copy_slots(source_, target_)
+
+    def verify(
+        self, step: int, request_ids: Sequence[str], batch: Batch, accesses: Sequence[StateAccess]
+    ) -> StateStep:
+        """After the engine has put each state in place, and before the forward."""
+        self._forwards += 1
+        self._checks[self._forwards % _STEPS_TO_KEEP_NAMES] = step, request_ids
+        masks = []
+        for guard, access in zip(self._guards, accesses, strict=True):
+            if access.copied_from is not None:
+                guard.copy_slots(access.copied_from, access.reads)
+            masks.append(guard.verify(batch, access.reads))
+        lengths = batch.prefix_lens.clamp(min=0).where(torch.stack(masks).any(0), -1)
+        return StateStep(batch, accesses, request_ids, lengths.to("cpu", non_blocking=True))
+
+    def record(self, step: StateStep) -> None:
+        for guard, access in zip(self._guards, step.accesses, strict=True):
+            guard.record(step.batch, access.writes)
+            guard.checkpoint(access.checkpoints)
+
+    def report(self, number: int, step: StateStep) -> Report | None:
+        report = Report(number)
+        for request_id, length in zip(step.request_ids, step.damaged_lengths.tolist(), strict=True):
+            if length >= 0:
+                # Every forward is preceded by a check, so only this one can have read the damage.
+                report.add_damage(request_id, Damage(max(length - 1, 0), number - 1))
+        for group, guard in zip(self._groups, self._guards, strict=True):
+            for violation in guard.poll():
+                if not _is_inherited(violation):
+                    self._add_violation(group, violation, report)
+        return report if report.has_findings else None
+
+    def _add_violation(self, group: StateGroup, violation: Violation, report: Report) -> None:
+        """It may be of a later step, which has run while this one's tokens were on their way."""
+        step, request_ids = self._checks[violation.step % _STEPS_TO_KEEP_NAMES]
+        name = None if violation.request is None else request_ids[violation.request]
+        violation = replace(violation, step=step, last_good_step=step - 1 if violation.sources else None)
+        layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
+        described = EngineViolation(
+            **{field.name: getattr(violation, field.name) for field in fields(Violation)},
+            request_id=name,
+            layers=tuple(layers or group.layers),
+            affected=() if name is None else (name,),
+        )
+        block = None if violation.slot is None else Block(group.pool, violation.slot)
+        report.violations.append((self._rank, block, described))
+        report.add_evidence((self._rank, block), self._place._replace(group_layers=len(group.layers)))
+        report.counts["violations_found"] += violation.count
