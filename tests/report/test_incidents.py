@@ -119,3 +119,11 @@ def test_a_recurrent_state(incidents, layers, cause):
     (incident,) = incidents(damage(part="state", layers=layers, group_layers=2, origin=None, content=None))
     assert incident["cause"] == cause
     assert "recurrent state" in incident["evidence"][0]
+
+
+def test_damaged_weights_and_the_requests_that_they_failed(incidents):
+    (incident,) = incidents(
+        event("weights_damaged", rank=0, gpu=None, step=9, sources=["norm.weight"]),
+        event("failed", 1, request_id="a", cause="the weights that compute it are damaged"),
+    )
+    assert (incident["cause"], incident["requests"]["failed"]) == ("weights", ["a"])

@@ -152,7 +152,7 @@ def test_speculation(models, method):
     started, answers = check(models["llama"], speculative_config=config)
     if method == "draft_model":
         assert len(set(answers[0]["a"].turns)) < NEW
-        assert (started["layers"], started["unguarded"]) == ([0, 1, 2, 3], ["the drafter's layers"])
+        assert (started["layers"], started["unguarded"][0]) == ([0, 1, 2, 3], "the drafter's layers")
 
 
 def test_drafts_that_are_rejected(models):

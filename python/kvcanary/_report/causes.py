@@ -39,6 +39,12 @@ MODEL = Cause(
     "Serve in bf16, and with a cache that is not quantised. Check the scales and adapters of the first layer "
     "listed, and of the one before it.",
 )
+WEIGHTS = Cause(
+    "weights",
+    "weights or scales that changed outside an update",
+    "Restart the server. The `weights_damaged` lines name the tensors. If it follows sleep or an update, roll back "
+    "the engine or the trainer; if it comes again on one GPU, drain that.",
+)
 GUARD_OFF = Cause(
     "guard_off",
     "a fault in kvcanary itself. The server has run unguarded since",
@@ -50,4 +56,4 @@ UNKNOWN = Cause(
     "Keep the log, and report on it again with those of other days and hosts. If it stays on one GPU, drain that; "
     "if it follows the release, roll back.",
 )
-CAUSES = (HARDWARE, TRANSPORT, WRITE, TABLES, MODEL, GUARD_OFF, UNKNOWN)
+CAUSES = (HARDWARE, TRANSPORT, WRITE, TABLES, MODEL, WEIGHTS, GUARD_OFF, UNKNOWN)

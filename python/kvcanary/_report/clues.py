@@ -2,7 +2,17 @@
 
 from typing import NamedTuple
 
-from kvcanary._report.causes import GUARD_OFF, HARDWARE, MODEL, TABLES, TRANSPORT, UNKNOWN, WRITE, Cause
+from kvcanary._report.causes import (
+    GUARD_OFF,
+    HARDWARE,
+    MODEL,
+    TABLES,
+    TRANSPORT,
+    UNKNOWN,
+    WEIGHTS,
+    WRITE,
+    Cause,
+)
 from kvcanary._report.log import Kind
 
 _OF_BYTES = {"bytes", "non_finite", "stale_bytes"}
@@ -29,6 +39,8 @@ def clue_of(kind: Kind) -> Clue | None:
     """None for an event that only follows from another."""
     if kind.event == "switched_off":
         return Clue(GUARD_OFF, f"the guard has switched itself off: {kind.cause}")
+    if kind.event == "weights_damaged":
+        return Clue(WEIGHTS, "sealed tensors have changed")
     if kind.event != "damage":
         return None
     reasons = set(kind.reasons)

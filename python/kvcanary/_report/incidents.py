@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Sequence
 
-from kvcanary._report.causes import GUARD_OFF, HARDWARE, UNKNOWN, Cause
+from kvcanary._report.causes import GUARD_OFF, HARDWARE, UNKNOWN, WEIGHTS, Cause
 from kvcanary._report.clues import Clue
 from kvcanary._report.context import QUIET_SECONDS, device_of, find_clues
 from kvcanary._report.log import Event, Kind
@@ -23,7 +23,7 @@ def _scope(cause: Cause, kind: Kind) -> object:
     """Software that is at fault is so on every host that runs it."""
     if cause is HARDWARE:
         return device_of(kind)
-    return kind.run if cause in (UNKNOWN, GUARD_OFF) else (kind.engine, kind.model)
+    return kind.run if cause in (UNKNOWN, GUARD_OFF, WEIGHTS) else (kind.engine, kind.model)
 
 
 def find_incidents(events: Sequence[Event]) -> list[Incident]:

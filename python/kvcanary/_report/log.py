@@ -11,7 +11,7 @@ from kvcanary._report.fields import LATEST_TIME, check_fields, is_bit
 from kvcanary._report.files import LogFile
 from kvcanary.engine._evidence import Bit
 
-_OTHER_EVENTS = ("healed", "failed", "worn_out", "kept_outside", "switched_off")
+_OTHER_EVENTS = ("healed", "failed", "worn_out", "kept_outside", "switched_off", "weights_damaged")
 _LAYER = re.compile(r"\d{1,9}")
 _NUMBERS, _INDEX, _TEXT = (float, int), (int, type(None)), (str, type(None))
 

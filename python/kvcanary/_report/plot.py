@@ -19,8 +19,8 @@ from kvcanary._report.incidents import Incident
 from kvcanary._report.log import Event, Kind
 from kvcanary._text import printable
 
-_COLOURS = ("#d55e00", "#0072b2", "#e69f00", "#cc79a7", "#009e73", "#000000", "#999999")
-_STYLES = dict(zip(CAUSES, zip(_COLOURS, "Xs^Dv*o", strict=True), strict=True))
+_COLOURS = ("#d55e00", "#0072b2", "#e69f00", "#cc79a7", "#009e73", "#56b4e9", "#000000", "#999999")
+_STYLES = dict(zip(CAUSES, zip(_COLOURS, "Xs^DvP*o", strict=True), strict=True))
 _CELLS = 400  # along an axis. Marks that are closer would only hide each other
 _MOST_ROWS = 20
 _DAY = 86400

@@ -14,6 +14,7 @@ from kvcanary._lines import LineWriter
 from kvcanary._text import spans
 from kvcanary.engine._evidence import Content, Evidence
 from kvcanary.engine._groups import Block
+from kvcanary.engine._report import BadWeights
 from kvcanary.engine._results import EngineStats, EngineViolation
 from kvcanary.engine._tally import Tally
 from kvcanary.guard._alerts import RateLimitedLog, logger
@@ -101,6 +102,7 @@ class Events:
         ranks: int,
         *,
         state_layers: Sequence[int] = (),
+        sealed: int = 0,
     ) -> None:
         layers = sorted(layers)
         parts = [f"the KV cache of layers {spans(layers)}"]
@@ -108,6 +110,9 @@ class Events:
         if state_layers:
             parts.append(f"the recurrent state of layers {spans(state_layers)}")
             more["state_layers"] = state_layers
+        if sealed:
+            parts.append(f"{sealed} weights and scales")
+            more["sealed"] = sealed
         self._about["mode"] = mode
         self.tally.started(mode, [*layers, *state_layers])
         _tell_launcher()
@@ -164,6 +169,17 @@ class Events:
                 last_good_step=min(dates, default=None),
                 **_fields(seen),
             )
+
+    def weights_damaged(self, bad: BadWeights, step: int) -> None:
+        self.tally.weights_damaged(len(bad.sources))
+        self._log(
+            logging.ERROR,
+            "corrupt weights: on rank %d, %r%s changed outside an update. Restart the server",
+            bad.rank,
+            bad.sources[0],
+            f" and {len(bad.sources) - 1} more" if len(bad.sources) > 1 else "",
+        )
+        self._write("weights_damaged", step=step, **bad._asdict())
 
     def healed(self, request_id: str, damage: Damage) -> None:
         self._log_request(f"healing request {request_id!r}: recomputing it from position {damage.position}")

@@ -27,6 +27,7 @@ HELP = {
     "layer_findings": "Pages whose bytes were wrong, by layer.",
     "flipped_bits": "Bad pages in which one flipped bit was located.",
     "blocks_worn_out": "Blocks that have gone bad three times.",
+    "weights_damaged": "Sealed weights and scales that have changed outside an update.",
     "guard_on": "1 while the KV cache is guarded, 0 once the guard has switched itself off.",
 }
 _OWN_LABELS = {"findings": ["reason"], "layer_findings": ["layer"], "guard_on": ["mode"]}

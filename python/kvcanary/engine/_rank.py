@@ -13,9 +13,10 @@ from kvcanary.engine._settings import ScrubPeriod
 from kvcanary.engine._states import RankStates, StateAccess, StateGroup, StateStep
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._upload import upload
+from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._guard import Guard
-from kvcanary.guard._results import Verdict
+from kvcanary.guard._results import Damage, Verdict
 from kvcanary.guard._step import Step
 
 __all__ = ["Check", "Load", "Prefix", "RankGuard"]
@@ -32,18 +33,17 @@ def _default_period(group: LayerGroup) -> int:
 class Check:
     """One step of each Guard."""
 
-    __slots__ = ("_rank", "_states", "_steps", "step")
+    __slots__ = ("_rank", "_request_ids", "_states", "_steps", "step")
 
-    def __init__(self, rank: "RankGuard", step: int, steps: list[Step]) -> None:
+    def __init__(self, rank: "RankGuard", step: int, steps: list[Step], request_ids: Sequence[str]) -> None:
+        self._request_ids = request_ids
         self._rank, self.step, self._steps = rank, step, steps
         self._states: StateStep | None = None
 
-    def verify_states(
-        self, request_ids: Sequence[str], batch: Batch, accesses: Sequence[StateAccess]
-    ) -> None:
+    def verify_states(self, batch: Batch, accesses: Sequence[StateAccess]) -> None:
         """Once the engine has put the recurrent states in place, and before the forward."""
         assert self._rank.states is not None
-        self._states = self._rank.states.verify(self.step, request_ids, batch, accesses)
+        self._states = self._rank.states.verify(self.step, self._request_ids, batch, accesses)
 
     def end(self, error: BaseException | None = None) -> "Check":
         """After the forward, with what it raised."""
@@ -66,6 +66,10 @@ class Check:
             reports.append(self._rank.report(self.step, verdicts))
         if self._rank.states and self._states:
             reports.append(self._rank.states.report(self.step, self._states))
+        if (weights := self._rank.weights) and ((news := weights.news()) or weights.are_damaged):
+            # No position or step is known to be right.
+            requests = dict.fromkeys(self._request_ids, Damage(0, 0))
+            reports.append(Report(self.step, requests, weights=[news] if news else []))
         return merge(reports) if reports else None
 
 
@@ -83,18 +87,20 @@ class RankGuard:
         scrub_period: ScrubPeriod,
         twins: Twins | None,
         states: Sequence[StateGroup] = (),
+        weights: RankWeights | None = None,
     ) -> None:
         self.groups, self.rank, self._twins, self._scrub_period = groups, rank, twins, scrub_period
         self.device = groups[0].first_view.device
         self._address = groups[0].first_view.data_ptr()
         self.guards = [self._make_guard(group) for group in groups]
         self.states = RankStates(states, rank) if states else None
+        self.weights = weights
         self.steps = 0
         self._reporter = Reporter(groups, rank, twins)
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for part in (*self.guards, self.states) if part)
+        return sum(part.nbytes for part in (*self.guards, self.states, self.weights) if part)
 
     def begin(
         self, request_ids: Sequence[str], batches: Sequence[Batch], audit: torch.Tensor | None
@@ -106,7 +112,7 @@ class RankGuard:
             guard.step(batch, audit=audit).__enter__()
             for guard, batch in zip(self.guards, batches, strict=True)
         ]
-        return Check(self, self.steps, steps)
+        return Check(self, self.steps, steps, request_ids)
 
     def audit(self, prefixes: Sequence[Prefix]) -> Check:
         """Checks every byte, after all the steps that have begun. The blocks may be reused at once."""
@@ -183,7 +189,7 @@ class RankGuard:
 
     def close(self) -> None:
         """Lets go of the cache's memory."""
-        self.groups, self.guards, self.states = (), [], None
+        self.groups, self.guards, self.states, self.weights = (), [], None, None
         self._reporter.close()
 
     def _make_guard(self, group: LayerGroup) -> Guard:

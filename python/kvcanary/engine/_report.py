@@ -3,11 +3,21 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from kvcanary.engine._evidence import Evidence
 from kvcanary.engine._groups import Block
 from kvcanary.engine._results import EngineViolation
 from kvcanary.guard._results import Damage
+
+
+class BadWeights(NamedTuple):
+    """Sealed tensors that one rank has newly found changed."""
+
+    rank: int
+    host: str
+    gpu: str | None
+    sources: list[str]
 
 
 @dataclass
@@ -23,12 +33,13 @@ class Report:
     """By rank and block."""
     counts: Counter[str] = field(default_factory=Counter)
     """What the fields of EngineStats have gained."""
+    weights: list[BadWeights] = field(default_factory=list)
     fault: str | None = None
     """Why the rank has switched its guard off."""
 
     @property
     def has_findings(self) -> bool:
-        return bool(self.requests or self.blocks or self.violations)
+        return bool(self.requests or self.blocks or self.violations or self.weights)
 
     def add_damage(self, request_id: str, damage: Damage) -> None:
         known = self.requests.get(request_id, damage)
@@ -54,5 +65,6 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         for place, evidence in report.evidence.items():
             merged.add_evidence(place, evidence)
         merged.counts.update(report.counts)
+        merged.weights += report.weights
         merged.fault = merged.fault or report.fault
     return merged

@@ -13,6 +13,13 @@ Totals = list[tuple[str, str | None, int]]
 """Each metric's name, the value of its own label if it has one, and its value. It may cross processes."""
 
 
+def is_unfit(totals: Totals) -> bool:
+    """Whether the server fails every request from now on, and so should fail its health check."""
+    return any(name == "weights_damaged" and count for name, _, count in totals) and any(
+        name == "guard_on" and mode != "log" for name, mode, _ in totals
+    )
+
+
 class Tally:
     """Every series is there from the start: one that first appears at 1 shows no increase, and raises no alert."""
 
@@ -20,7 +27,7 @@ class Tally:
         self._lock = threading.Lock()
         self._mode = "off"
         self._counts: Counter[tuple[str, str | None]] = Counter(
-            {("flipped_bits", None): 0, ("blocks_worn_out", None): 0}
+            {("flipped_bits", None): 0, ("blocks_worn_out", None): 0, ("weights_damaged", None): 0}
         )
         self._add([("findings", name.lower()) for name in Reason.__members__], 0)
 
@@ -36,6 +43,9 @@ class Tally:
 
     def worn_out(self) -> None:
         self._add([("blocks_worn_out", None)])
+
+    def weights_damaged(self, tensors: int) -> None:
+        self._add([("weights_damaged", None)], tensors)
 
     def totals(self, stats: EngineStats) -> Totals:
         """On any thread."""

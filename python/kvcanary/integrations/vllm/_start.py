@@ -69,7 +69,7 @@ def _starting(original: Callable[[Any], None]) -> Callable[[Any], None]:
 def _start(core: Any, settings: Settings) -> None:
     from kvcanary.integrations.vllm._scheduler import SchedulerGuard
     from kvcanary.integrations.vllm._wire import gather_from_all_ranks
-    from kvcanary.integrations.vllm._worker import start_worker
+    from kvcanary.integrations.vllm._worker import start_worker, unseal
 
     check_scheduler(core.scheduler)
     model = core.vllm_config.model_config.served_model_name
@@ -81,6 +81,15 @@ def _start(core: Any, settings: Settings) -> None:
     core.scheduler.kvcanary = SchedulerGuard(
         core.scheduler, core.model_executor, settings.mode, events, coverage.groups
     )
+    if coverage.sealed:
+        executor = core.model_executor
+
+        def users_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+            """Trainers update weights through remote calls of their own, which may do anything."""
+            executor.collective_rpc(unseal)
+            return original(*args, **kwargs)
+
+        Hooks().wrap(core, "collective_rpc", users_call)
     unguarded = list(coverage.unguarded)
     if core.scheduler.connector is not None:
         unguarded.append("pages on their way through the connector, which are taken as they come")
@@ -91,4 +100,5 @@ def _start(core: Any, settings: Settings) -> None:
         coverage.nbytes,
         len(ranks),
         state_layers=coverage.state_layers,
+        sealed=coverage.sealed,
     )

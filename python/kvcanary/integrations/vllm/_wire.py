@@ -19,6 +19,7 @@ class Coverage(NamedTuple):
     unguarded: list[str]
     nbytes: int
     state_layers: list[int]
+    sealed: int
 
 
 class Arrival(NamedTuple):

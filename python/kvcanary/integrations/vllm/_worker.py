@@ -13,11 +13,13 @@ from kvcanary.engine._rank import Check, Prefix, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._twins import Twins
+from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
 from kvcanary.integrations.vllm._states import StateTables
 from kvcanary.integrations.vllm._support import check_runner
+from kvcanary.integrations.vllm._weights import follow_weights, seal_weights
 from kvcanary.integrations.vllm._wire import Coverage, Orders, Pending, with_reports
 
 Original = Callable[..., Any]
@@ -34,16 +36,26 @@ def _twins(runner: Any) -> Twins | None:
     return Twins(lambda: tables[0].weight, placeholders=[0])
 
 
-def _rank_guard(worker: Any, caches: Caches, settings: Settings, twins: Twins | None) -> RankGuard:
+def _rank_guard(
+    worker: Any, caches: Caches, settings: Settings, twins: Twins | None, weights: RankWeights | None
+) -> RankGuard:
     groups, states = list(caches.groups.values()), list(caches.states.values())
-    return RankGuard(groups, rank=worker.rank, scrub_period=settings.scrub_period, twins=twins, states=states)
+    return RankGuard(
+        groups,
+        rank=worker.rank,
+        scrub_period=settings.scrub_period,
+        twins=twins,
+        states=states,
+        weights=weights,
+    )
 
 
 @torch.inference_mode()
 def reserve_memory(worker: Any, settings: Settings) -> None:
     """Guards that read nothing, so that vLLM leaves room for the real ones as it sizes its cache."""
     check_runner(runner := worker.model_runner)
-    runner.kvcanary = _rank_guard(worker, read_caches(runner, prove=False), settings, None)
+    weights, _, _ = seal_weights(worker, settings)
+    runner.kvcanary = _rank_guard(worker, read_caches(runner, prove=False), settings, None, weights)
 
 
 @torch.inference_mode()
@@ -52,12 +64,13 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     check_runner(runner := worker.model_runner)
     runner.kvcanary = None
     caches, twins = read_caches(runner, prove=True), _twins(runner)
-    rank = _rank_guard(worker, caches, settings, twins)
-    runner.kvcanary = WorkerGuard(runner, rank, caches, Fuse(settings.mode))
+    weights, sealed, unsealed = seal_weights(worker, settings)
+    rank = _rank_guard(worker, caches, settings, twins, weights)
+    runner.kvcanary = WorkerGuard(worker, rank, caches, Fuse(settings.mode))
     unguarded = caches.unguarded + ([] if twins else ["a store that is skipped in every layer"])
     layers = sorted({layer for group in rank.groups for layer in group.layers})
     state_layers = sorted({layer for group in caches.states.values() for layer in group.layers})
-    return Coverage(list(caches.groups), layers, unguarded, rank.nbytes, state_layers)
+    return Coverage(list(caches.groups), layers, unguarded + unsealed, rank.nbytes, state_layers, sealed)
 
 
 @torch.inference_mode()
@@ -66,8 +79,13 @@ def audit(worker: Any, prefixes: Sequence[Prefix]) -> Pending:
     return guard.audit(prefixes)
 
 
+def unseal(worker: Any) -> None:
+    worker.model_runner.kvcanary.unseal()
+
+
 class WorkerGuard:
-    def __init__(self, runner: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
+    def __init__(self, worker: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
+        runner = worker.model_runner
         self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
         self._state_tables = StateTables(runner, list(caches.states))
         self._batch: Batch | None = None
@@ -87,6 +105,12 @@ class WorkerGuard:
             wrap(runner, "postprocess_sampled", self._before_drafting)
         if caches.states:
             wrap(runner.model_state, "prepare_attn", self._prepare_states)
+        if rank.weights:
+            follow_weights(worker, rank.weights, self._hooks, fuse)
+
+    def unseal(self) -> None:
+        if self.rank.weights:
+            self._fuse.run(self.rank.weights.unseal)
 
     def audit(self, prefixes: Sequence[Prefix]) -> Pending:
         check = self._fuse.run(self.rank.audit, prefixes)
@@ -167,7 +191,7 @@ class WorkerGuard:
     def _verify_states(self, metadata: Any) -> None:
         if self._open is not None and self._batch is not None:
             accesses = self._state_tables.describe(self._batch, metadata)
-            self._open.verify_states(self._inputs.req_ids, self._batch, accesses)
+            self._open.verify_states(self._batch, accesses)
 
     def _after_step(self) -> None:
         if self._scheduled is None:
@@ -181,6 +205,8 @@ class WorkerGuard:
             if self._inputs is not None:
                 self._begin()
         if self._open is not None:
+            if self.rank.weights:  # first, so that the step's verdict waits for it
+                self.rank.weights.check()
             self._unjoined = self._open.end()
             self._unreported.append(self._open)
         if self.rank.steps != orders.step:

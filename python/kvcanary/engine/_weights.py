@@ -1,0 +1,95 @@
+"""One rank's weights and scales: which are sealed, and a Seal that follows updates and sleep."""
+
+from collections.abc import Callable, Collection
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from kvcanary.engine._inspector import place_of
+from kvcanary.engine._report import BadWeights
+from kvcanary.engine._settings import ScrubPeriod
+from kvcanary.guard._results import Violation
+from kvcanary.regions._seal import Seal
+
+_DEFAULT_PERIOD = 1024
+
+
+class Selection(NamedTuple):
+    tensors: dict[str, Tensor]
+    left_out: int
+    """Parameters whose bytes are out of reach, as where a kernel has packed them into memory of its own."""
+
+
+def _is_readable(tensor: Tensor, device: torch.device) -> bool:
+    return (
+        type(tensor).__torch_dispatch__ is Tensor.__torch_dispatch__
+        and tensor.device == device
+        and tensor.layout == torch.strided
+        and not tensor.is_quantized
+        and 0 < tensor.nbytes <= tensor.untyped_storage().nbytes()
+    )
+
+
+def select(model: torch.nn.Module, device: torch.device, scales: Collection[str]) -> Selection:
+    """The parameters, and the buffers with these names. A forward may write any other buffer, and a workspace."""
+    named: dict[str, Tensor] = {
+        name: each for name, each in model.named_parameters() if "workspace" not in name
+    }
+    named |= {name: each for name, each in model.named_buffers() if name.rpartition(".")[2] in scales}
+    tensors = {name: each for name, each in named.items() if _is_readable(each, device)}
+    return Selection(tensors, len(named) - len(tensors))
+
+
+class RankWeights:
+    """A healthy step never waits. `find` gives the tensors anew after each update, which may replace them."""
+
+    def __init__(self, find: Callable[[], dict[str, Tensor]], rank: int, scrub_period: ScrubPeriod) -> None:
+        self._find, self._rank = find, rank
+        self._period = scrub_period if isinstance(scrub_period, int) else _DEFAULT_PERIOD
+        self._seal: Seal | None = self._new_seal()
+        self._place, self.nbytes = place_of(self._seal._device, 0), self._seal.nbytes
+        self._has_slept = False
+        self._damaged: set[str] = set()
+        self._untold: list[str] = []
+
+    @property
+    def are_damaged(self) -> bool:
+        """For good: nothing shows that an update has rewritten the very bytes that were bad."""
+        return bool(self._damaged)
+
+    def check(self) -> None:
+        """After each forward."""
+        if self._seal is None:
+            self._seal = self._new_seal()
+        elif self._has_slept:
+            self._seal.audit()
+        else:
+            self._seal.check()
+        self._has_slept = False
+
+    def sleep(self) -> None:
+        """Their memory may be unmapped from now on. Only the next forward shows that all of it is back."""
+        self._has_slept = True
+
+    def unseal(self) -> None:
+        """Before anything that may change them on purpose. They are sealed again after the next forward."""
+        seal, self._seal = self._seal, None
+        if seal is not None and not self._has_slept:
+            seal.audit()  # or the new seal would take earlier damage as right
+            self._note(seal.drain())
+
+    def news(self) -> BadWeights | None:
+        """The tensors that have been found changed since the last call. On any thread."""
+        if (seal := self._seal) is not None:
+            self._note(seal.poll())
+        names = [self._untold.pop(0) for _ in range(len(self._untold))]
+        return BadWeights(self._rank, self._place.host, self._place.gpu, names) if names else None
+
+    def _new_seal(self) -> Seal:
+        return Seal(self._find(), scrub_period=self._period, on_violation=lambda _: None)
+
+    def _note(self, violations: list[Violation]) -> None:
+        names = {name for violation in violations for name in violation.sources} - self._damaged
+        self._untold += sorted(names)
+        self._damaged |= names
