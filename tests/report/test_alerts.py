@@ -1,7 +1,8 @@
-"""The alert rules and the dashboard's queries, in a real Prometheus that scrapes toy servers on loopback."""
+"""The alert rules and the dashboard's queries, under promtool and in a Prometheus that scrapes toy servers."""
 
 import contextlib
 import json
+import os
 import re
 import shutil
 import socket
@@ -21,7 +22,48 @@ from report.server import Server
 
 EXAMPLES = Path(__file__).parents[2] / "examples/monitoring"
 
-pytestmark = pytest.mark.skipif(not shutil.which("prometheus"), reason="needs prometheus on PATH")
+
+def needs(program):
+    """ci/engines has fetched the programs, so there a missing one is a failure."""
+    is_missing = not shutil.which(program) and not os.environ.get("KVCANARY_ALERT_TESTS")
+    return pytest.mark.skipif(is_missing, reason=f"needs {program} on PATH")
+
+
+def promtool(*arguments):
+    done = subprocess.run(["promtool", *arguments], capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@needs("promtool")
+def test_promtool_accepts_every_rule():
+    count = (rules := EXAMPLES / "alerts.yml").read_text().count("alert:")
+    assert f"{count} rules found" in promtool("check", "rules", "--lint-fatal", rules)
+
+
+@needs("promtool")
+def test_alerts_that_wait_fire_in_time_and_damage_clears(tmp_path):
+    series = {
+        'vllm:num_requests_running{instance="unguarded"}': "0x30",
+        'kvcanary_steps_total{instance="blind"}': "0+2000x30",
+        'kvcanary_slots_checked_total{instance="blind"}': "0x30",
+        'kvcanary_findings_total{instance="hit"}': "0 1x30",
+    }
+    firing = {"3m": ["Damage"], "8m": ["Damage", "NotChecking"], "20m": ["NotChecking", "Missing"]}
+    questions = [
+        {
+            "expr": 'count by (alertname) (ALERTS{alertstate="firing"})',
+            "eval_time": moment,
+            "exp_samples": [{"labels": f'{{alertname="Kvcanary{name}"}}', "value": 1} for name in names],
+        }
+        for moment, names in firing.items()
+    ]
+    inputs = [{"series": name, "values": values} for name, values in series.items()]
+    test = {"interval": "1m", "input_series": inputs, "promql_expr_test": questions}
+    (path := tmp_path / "test.yml").write_text(
+        json.dumps({"rule_files": [str(EXAMPLES / "alerts.yml")], "tests": [test]})
+    )
+    assert "SUCCESS" in promtool("test", "rules", path)
 
 
 def one_bit(server, request):
@@ -99,6 +141,7 @@ def prometheus(folder, pages):
         )
 
 
+@needs("prometheus")
 def test_each_alert_fires_for_its_server_alone_and_each_panel_has_data(tmp_path):
     servers = {name: Server(tmp_path / name, mode) for name, (mode, _, _) in STORIES.items()}
     metrics, pages = {name: Metrics(name, 0) for name in servers}, {name: page_of(name) for name in servers}
