@@ -1,13 +1,16 @@
 """What a damage line says of the bytes, from the real Guard and the real engine layer."""
 
 import socket
+import sys
 import threading
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
-from kvcanary.engine import _inspector
+from kvcanary.engine import _budget, _inspector, _reporter
+from kvcanary.engine._groups import LayerGroup
 from report.server import SIZE, Server, incidents_in
 
 
@@ -124,12 +127,51 @@ def test_only_findings_are_looked_at_and_of_a_flood_only_a_few_once(log):
 
 def test_looking_stops_when_its_time_is_spent(log):
     server = Server(log)
-    with mock.patch.object(_inspector, "_SECONDS_OF_READING", 1e-9):
+    with mock.patch.object(_budget, "_SECONDS", 1e-9):
         for name in "ab":
             request = server.start(name)
             server.flip((0, "v"), request.pages[0], 0, 0)
             server.decode(request)
     assert [line["content"] for line in server.lines()] == ["one_bit", None]
+
+
+def test_the_groups_of_a_rank_share_that_time_and_a_failure_spends_it(log):
+    server = Server(log, "log")
+    request = server.start("a")
+    server.scribble(request.pages[0])
+    found = [(block, violation) for _, block, violation in server.audit(request).report().violations]
+    groups = [LayerGroup(layers=server.rank.groups[0].layers, reserved_pages=[0]) for _ in range(3)]
+    with (
+        mock.patch.object(_budget, "_SECONDS", 1e-9),
+        mock.patch.object(_inspector, "read_content", side_effect=torch.OutOfMemoryError) as read,
+    ):
+        for inspector in _reporter.Reporter(groups, 0, None).inspectors:
+            inspector.inspect(found)
+    assert read.call_count == 1
+
+
+def test_a_flood_on_many_ranks_is_told_once(log):
+    server = Server(log, "log")
+    request = server.start("a", 60 * SIZE, server.allocate(61))
+    server.scribble(request.pages[:60], [(1, "k")])
+    found = server.audit(request).report().violations
+    for _ in range(3):
+        server.events.damage([(rank, *each[1:]) for rank in range(16) for each in found], {})
+    assert (len(found), len(server.lines())) == (60 * SIZE, 16 * 60)
+
+
+def test_healthy_steps_run_no_code_of_evidence_or_metrics(log):
+    server, files = Server(log), set()
+    request, size = server.start("a", SIZE, server.allocate(12)), log.stat().st_size
+    sys.setprofile(lambda frame, *_: files.add(Path(frame.f_code.co_filename).stem))
+    try:
+        for _ in range(70):  # one of them brings the counts
+            server.decode(request)
+    finally:
+        sys.setprofile(None)
+    assert {"_rank", "_reporter"} <= files
+    assert not files & {"_inspector", "_content", "_digests", "_arrivals", "_tally", "_metrics", "_lines"}
+    assert log.stat().st_size == size
 
 
 def test_a_request_is_healed_though_the_evidence_cannot_be_gathered(log, caplog):

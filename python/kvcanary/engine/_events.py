@@ -89,6 +89,7 @@ class Events:
         self._write_log = RateLimitedLog("KVCANARY_LOG: %s", "KVCANARY_LOG: %d more lines were lost")
         self._told: OrderedDict[object, int] = OrderedDict()
         """The step in which each violation was first found."""
+        self._most_at_once = 0
 
     def started(
         self, mode: str, layers: Iterable[int], unguarded: Sequence[str], nbytes: int, ranks: int
@@ -111,10 +112,12 @@ class Events:
 
     def damage(
         self,
-        violations: Iterable[tuple[int, Block | None, EngineViolation]],
+        violations: Sequence[tuple[int, Block | None, EngineViolation]],
         evidence: Mapping[tuple[int, Block | None], Evidence],
     ) -> None:
         """One event for each page. Damage that stays in the cache is found at every step, and told once."""
+        # Many ranks report more at once than a fixed number, and all would be news again at every step.
+        self._most_at_once = max(self._most_at_once, len(violations))
         pages: dict[tuple[int, Block | None, str | None], list[EngineViolation]] = {}
         for rank, block, violation in violations:
             if self._is_news(rank, block, violation):
@@ -209,7 +212,7 @@ class Events:
         if is_news := told is None or (violation.last_good_step or 0) > told:
             told = violation.step
         self._told[key] = told or 0
-        if len(self._told) > _REMEMBERED:
+        if len(self._told) > _REMEMBERED + self._most_at_once:
             self._told.popitem(last=False)
         return is_news
 

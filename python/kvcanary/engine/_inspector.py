@@ -1,22 +1,20 @@
 """Gathers the evidence on one group's bad blocks, in bounded time: the engine's tokens wait for it."""
 
 import socket
-import time
 from collections import OrderedDict
 from collections.abc import Iterable, Sequence
 
 import torch
 
 from kvcanary.engine._arrivals import Arrivals
+from kvcanary.engine._budget import Budget
 from kvcanary.engine._content import read_content
 from kvcanary.engine._evidence import Content, Evidence
 from kvcanary.engine._groups import Block, LayerGroup
-from kvcanary.guard._alerts import logger
+from kvcanary.guard._alerts import RateLimitedLog
 from kvcanary.guard._results import Reason, Violation
 
 BLOCKS_READ_PER_REPORT = 4
-_SECONDS_OF_READING = 1.0
-_IN_SECONDS = 10.0
 _REMEMBERED = 4096
 
 
@@ -39,12 +37,14 @@ def _identity(violation: Violation) -> object:
 
 
 class Inspector:
-    def __init__(self, group: LayerGroup) -> None:
-        self._group, self.arrivals = group, Arrivals(group)
+    def __init__(self, group: LayerGroup, budget: Budget) -> None:
+        self._group, self._budget, self.arrivals = group, budget, Arrivals(group)
         self._place = Evidence(socket.gethostname(), _gpu(group.first_view.device), len(group.layers))
         self._known: OrderedDict[object, Evidence] = OrderedDict()
         """Damage that stays in the cache is found at every step, and looked at once."""
-        self._interval_end = self._seconds_left = 0.0
+        self._failures = RateLimitedLog(
+            "the evidence on a finding could not be gathered: %s", "%d more findings have no evidence"
+        )
 
     def inspect(self, violations: Iterable[tuple[Block | None, Violation]]) -> dict[Block | None, Evidence]:
         evidence: dict[Block | None, Evidence] = {}
@@ -55,8 +55,8 @@ class Inspector:
                 changed.setdefault(block, []).append(violation)
         try:
             evidence |= self._explain({block: _most_telling(found) for block, found in changed.items()})
-        except Exception:  # such as a device with no memory to spare. Healing does without
-            logger.exception("the evidence on a finding could not be gathered")
+        except Exception as error:  # such as a device with no memory to spare. Healing does without
+            self._failures([repr(error)], False)
         return evidence
 
     def _explain(self, chosen: dict[Block | None, Violation]) -> dict[Block | None, Evidence]:
@@ -72,10 +72,7 @@ class Inspector:
         return evidence
 
     def _read(self, violation: Violation) -> Content | None:
-        if (start := time.monotonic()) >= self._interval_end:
-            self._interval_end, self._seconds_left = start + _IN_SECONDS, _SECONDS_OF_READING
-        if self._seconds_left <= 0 or violation.reasons != Reason.BYTES:
+        if violation.reasons != Reason.BYTES or not self._budget.has_time():
             return None
-        content = read_content(self._group, violation)
-        self._seconds_left -= time.monotonic() - start
-        return content
+        with self._budget.spending():
+            return read_content(self._group, violation)

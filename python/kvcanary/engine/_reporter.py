@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
+from kvcanary.engine._budget import Budget
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._inspector import Inspector
 from kvcanary.engine._report import Report
@@ -17,12 +18,19 @@ _STEPS_TO_KEEP_NAMES = 64
 _COUNTERS = [field.name for field in fields(Stats) if field.name != "steps"]  # the scheduler counts forwards
 
 
+def _layers_with(group: LayerGroup, sources: set[str]) -> tuple[int, ...]:
+    """All of them, if no source differs."""
+    layers = [layer for layer, views in group.layers.items() if not sources.isdisjoint(views)]
+    return tuple(layers or group.layers)
+
+
 class Reporter:
     """`report` suits any thread."""
 
     def __init__(self, groups: Sequence[LayerGroup], rank: int, twins: Twins | None) -> None:
         self._groups, self._rank, self._twins = groups, rank, twins
-        self.inspectors = [Inspector(group) for group in groups]
+        budget = Budget()
+        self.inspectors = [Inspector(group, budget) for group in groups]
         self._earlier_steps = 0
         """Those that ran before the present Guards were made."""
         self._names: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
@@ -73,6 +81,7 @@ class Reporter:
     def _add_violations(self, index: int, violations: Sequence[Violation], report: Report) -> None:
         """They may be of a later step, which has run while this one's tokens were on their way."""
         group, added = self._groups[index], []
+        layers: dict[tuple[str, ...], tuple[int, ...]] = {}  # a flood has the same sources over and over
         for found in violations:
             date = found.last_good_step and self._renumbered(found.last_good_step)
             violation = replace(found, step=self._renumbered(found.step), last_good_step=date)
@@ -82,11 +91,12 @@ class Reporter:
                 continue
             self._harmed.add((index, violation.step, violation.request))
             name = self._name(violation.step, violation.request)
-            layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
+            if violation.sources not in layers:
+                layers[violation.sources] = _layers_with(group, set(violation.sources))
             described = EngineViolation(
                 **{field.name: getattr(violation, field.name) for field in fields(Violation)},
                 request_id=name,
-                layers=tuple(layers or group.layers),
+                layers=layers[violation.sources],
                 affected=() if name is None else (name,),
             )
             added.append((None if violation.page is None else group.block_of(violation.page), described))

@@ -7,12 +7,13 @@ import torch
 from kvcanary.guard._results import Reason, Violation
 
 _ELEMENTS_AT_A_TIME = 2**24
+_FIRST_COLUMNS = 32
 # Rows this close, against their length, may round to the same K and V.
 _TOLERANCE = 2.0**-6
 
 
 class Twins:
-    """A token is looked up only once it is reported, and then only once: that reads all the embeddings."""
+    """A token is looked up only once it is reported, and then only once: that reads a little of each embedding."""
 
     def __init__(self, embeddings: Callable[[], object], placeholders: Iterable[int] = ()) -> None:
         """`placeholders` are ids that the engine may compute in another's stead."""
@@ -35,6 +36,9 @@ class Twins:
         if type(table) is not torch.nn.Parameter or table.is_meta or token >= len(table):
             return False
         rows = table.detach()
-        row, parts = rows[token].float(), torch.split(rows, max(_ELEMENTS_AT_A_TIME // rows.shape[1], 1))
-        distances = torch.cat([(part.float() - row).norm(dim=1) for part in parts])
-        return int((distances <= _TOLERANCE * row.norm()).sum()) > 1
+        row = rows[token].float()
+        limit = _TOLERANCE * row.norm()
+        # A row that is too far in a few columns is too far. A flood of skipped stores asks about many tokens.
+        is_near = (rows[:, :_FIRST_COLUMNS].float() - row[:_FIRST_COLUMNS]).norm(dim=1) <= limit
+        parts = torch.split(is_near.nonzero()[:, 0], max(_ELEMENTS_AT_A_TIME // rows.shape[1], 1))
+        return sum(int(((rows[part].float() - row).norm(dim=1) <= limit).sum()) for part in parts) > 1
