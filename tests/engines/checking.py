@@ -21,5 +21,5 @@ def assert_consistent(result, dialect):
     report = json.loads(result.stdout)
     print({scenario["name"]: scenario["gaps"] for scenario in report["scenarios"]})
     assert report["settings"]["dialect"] == dialect
-    assert report["notes"] == []
+    assert not report["notes"], report["notes"]
     return report
