@@ -5,7 +5,7 @@ import torch
 from report.server import HEADS, SIZE
 
 FAULTS = {}
-"""By name: the true cause, what the report is to say, and the fault."""
+"""By name: the true cause, what the report may say, and the fault."""
 
 
 def fault(cause, says=None):
@@ -73,7 +73,7 @@ def layers_left_zero(server, request, other, random):
     arrive(server, request, random, spoil)
 
 
-@fault("transport")
+@fault("transport", says="transport or unknown")
 def heads_in_another_order(server, request, other, random):
     def spoil(pages):
         for view in server.cache.values():
@@ -82,7 +82,7 @@ def heads_in_another_order(server, request, other, random):
     arrive(server, request, random, spoil)
 
 
-@fault("transport")
+@fault("transport", says="transport or unknown")
 def keys_and_values_swapped(server, request, other, random):
     def spoil(pages):
         for layer in range(server.layers):
@@ -188,15 +188,12 @@ def an_overrun_that_leaves_nan_in_one_row(server, request, other, random):
     server.cache[key][tuple(place)] = torch.nan
 
 
-# Where it misleads: the pages were bad when they came, but the transport did what it was told.
-
-
-@fault("write", says="transport")
+@fault("write", says="unknown")
 def a_skipped_copy_to_used_pages(server, request, other, random):
     server.move(request, random.choice(["copied", "offloaded"]), lambda _, target: server.scribble(target))
 
 
-@fault("write", says="transport")
+@fault("write", says="unknown")
 def a_page_overwritten_before_it_was_offloaded_and_freed(server, request, other, random):
     pages = request.pages[:3]
     server.scribble(random.choice(pages))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from kvcanary import Batch
-from kvcanary._report.document import document
+from kvcanary._report.document import describe
 from kvcanary._report.incidents import find_incidents
 from kvcanary._report.log import read_log
 from kvcanary.engine._events import Events
@@ -21,7 +21,7 @@ SIZE, HEADS = 8, 2
 
 
 def incidents_in(*paths):
-    return document(find_incidents(read_log(paths, lambda _: None).events()))["incidents"]
+    return list(map(describe, find_incidents(read_log(paths, lambda _: None).events())))
 
 
 @dataclass

@@ -10,6 +10,7 @@ from random import Random
 import pytest
 import torch
 
+from report import more_faults  # noqa: F401 (it adds to FAULTS)
 from report.faults import FAULTS
 from report.server import Server, incidents_in
 
@@ -40,4 +41,4 @@ def test_the_cause_that_is_named(name, tmp_path):
     cause, says, inject = FAULTS[name]
     named = Counter(trial(inject, seed, tmp_path / str(seed)) for seed in range(TRIALS))
     print(f"\n{name} ({cause}): {dict(named)}", end=" ")
-    assert named == {says: TRIALS}
+    assert set(named) <= set(says.split(" or "))

@@ -74,6 +74,13 @@ def test_torn_and_foreign_lines_are_skipped_with_a_warning(log):
     ]
 
 
+def test_a_request_id_that_is_not_unicode(log):
+    """A client can send half of a surrogate pair in JSON."""
+    write(log, flip(request_id="\ud800"))
+    assert json.loads(report(log, "--json").stdout)["incidents"][0]["requests"]["logged"] == ["\ud800"]
+    assert "'\\ud800'" in report(log).stdout
+
+
 def test_no_incident(log):
     assert (report(write(log)).exit_code, report(write(log, LINES[0])).exit_code) == (0, 0)
     assert json.loads(report(log, "--json").stdout) == {"format_version": 1, "incidents": []}
@@ -90,12 +97,14 @@ REFUSED = {
     "line 2: format_version: this release reads 1 and 2, got 3": after_a_good_line(format_version=3),
     "line 2: time: expected Unix seconds, got '2027-01-15'": after_a_good_line(time="2027-01-15"),
     "line 2: time: expected Unix seconds, got nan": after_a_good_line(time=float("nan")),
-    "line 2: page: expected an integer from 0, got '2'": after_a_good_line(page="2"),
-    "line 2: page: expected an integer from 0, got -1": after_a_good_line(page=-1),
-    "line 2: host: expected a string": after_a_good_line(host=["node1"]),
-    "line 2: layers: expected a list": after_a_good_line(layers=3),
+    "line 2: Expected `int | null`, got `str` - at `$.page`": after_a_good_line(page="2"),
+    "line 2: Expected `int` >= 0 - at `$.page`": after_a_good_line(page=-1),
+    "line 2: Expected `str | null`, got `array` - at `$.host`": after_a_good_line(host=["node1"]),
+    "line 2: Expected `array | null`, got `int` - at `$.layers`": after_a_good_line(layers=3),
+    "line 2: reasons: expected such as 'bytes', got 'Bytes'": after_a_good_line(reasons=["Bytes"]),
+    "line 2: slots: missing": after_a_good_line(slots=None),
     "line 2: step: missing": after_a_good_line(step=None),
-    "line 2: bit: expected an object": after_a_good_line(bit=BIT | {"now": "1"}),
+    "line 2: Expected `int`, got `str` - at `$.bit.now`": after_a_good_line(bit=BIT | {"now": "1"}),
     "line 1: time: missing": b'{"format_version": 1, "incidents": []}',
 }
 
@@ -131,11 +140,11 @@ def test_the_text_and_the_plot_keep_users_words_as_text(log):
 
 
 def test_many_incidents_are_cut_short_in_the_text_alone(log):
-    write(log, *(flip(1000 * number) for number in range(30)))
+    write(log, *(flip(1000 * number) for number in range(300)))
     text = report(log).stdout
-    assert re.findall(r"^Incident (\d+)", text, re.MULTILINE) == list(map(str, range(11, 31)))
-    assert "30 incidents in 30 lines: 30 hardware." in text
-    assert len(json.loads(report(log, "--json").stdout)["incidents"]) == 30
+    assert re.findall(r"^Incident (\d+)", text, re.MULTILINE) == list(map(str, range(281, 301)))
+    assert "300 incidents in 300 lines: 300 hardware." in text
+    assert len(json.loads(report(log, "--json").stdout)["incidents"]) == 300
 
 
 def test_a_terminal_gets_a_progress_bar(log):

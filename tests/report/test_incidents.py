@@ -10,6 +10,8 @@ from report.lines import BIT, START, damage, event, flip, write
 from report.server import incidents_in
 
 NAN = {"reasons": ["non_finite"], "content": None}
+LOADED = {"origin": "offloaded", "slots": [32, 33]}
+WHOLE = LOADED | {"group_layers": 1}
 ZEROS = {"content": "zeros"}
 
 
@@ -76,6 +78,13 @@ CASES = {
     "unseen bytes in another step": ([damage(**ZEROS), damage(step=6, content=None)], ["write", "unknown"]),
     "unseen bytes beside a bit": ([flip(), damage(page=3, content=None)], ["hardware", "unknown"]),
     "one slot after a transfer": ([damage(origin="offloaded")], ["unknown"]),
+    "one page after a load, on two ranks": ([damage(**LOADED), damage(rank=1, **LOADED)], ["unknown"]),
+    "two pages alike after a load": (
+        [damage(**LOADED), damage(page=3, content=None, **LOADED)],
+        ["transport"],
+    ),
+    "two pages unlike after a load": ([damage(**LOADED), damage(page=3, layers=[5], **LOADED)], ["unknown"]),
+    "every layer after a load": ([damage(**WHOLE), damage(page=3, **WHOLE)], ["unknown"]),
     "bytes and records": ([damage(reasons=["bytes", "token"], content=None)], ["unknown"]),
     "NaN before the bit that made it": ([damage(**NAN), flip(5, step=90)], ["hardware"]),
     "NaN long before a bit": ([damage(**NAN), flip(5000)], ["model", "hardware"]),

@@ -1,9 +1,10 @@
 """The likely causes, and what to do about each."""
 
-from typing import NamedTuple
+from dataclasses import dataclass
 
 
-class Cause(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Cause:
     name: str
     meaning: str
     next_step: str
@@ -25,7 +26,8 @@ WRITE = Cause(
     "write",
     "a stray or late write, or a skipped copy",
     "Roll back the last change of engine, attention backend or flags. Failing that, switch off speculation, then "
-    "offload, then async scheduling, until it stops. Send this report to the engine's maintainers.",
+    "offload, then async scheduling, until it stops. If it stays on one GPU, drain that. Send this report to the "
+    "engine's maintainers.",
 )
 TABLES = Cause(
     "tables",
@@ -47,7 +49,8 @@ GUARD_OFF = Cause(
 UNKNOWN = Cause(
     "unknown",
     "the evidence does not decide",
-    "Keep the log, and report on it again with those of other days and hosts. If it stays on one GPU, drain that; "
-    "if it follows the release, roll back.",
+    "If the evidence names an offload or a transfer, switch that off and empty its cache. Keep the log, and report "
+    "on it again with those of other days and hosts. If it stays on one GPU, drain that; if it follows the release, "
+    "roll back.",
 )
 CAUSES = (HARDWARE, TRANSPORT, WRITE, TABLES, MODEL, GUARD_OFF, UNKNOWN)

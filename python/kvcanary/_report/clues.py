@@ -68,10 +68,22 @@ def _after_arrival(kind: Kind, arrival: str, in_every_layer: bool) -> Clue:
         return Clue(WRITE, f"every layer holds zeros right after {arrival}")
     if in_every_layer and kind.content == "another_slot":
         return Clue(WRITE, f"the bytes are another slot's right after {arrival}")
-    # A transport moves pages. One slot may have gone bad before it left, or while it was away.
+    # The bytes are not checked as they leave, so a page may have been bad by then.
     if kind.has_one_slot:
         return Clue(UNKNOWN, f"one slot differs right after {arrival}")
+    # Pages from outside are recorded as they land, so neither an earlier write nor a skipped copy would show.
+    if in_every_layer and kind.origin != "transferred":
+        candidates = "a wrong layout, a skipped copy, or a write before the page left"
+        return Clue(UNKNOWN, f"every layer differs right after {arrival} ({candidates})")
     return Clue(
         TRANSPORT,
-        f"{'every layer differs' if in_every_layer else 'some layers differ'} right after {arrival}",
+        f"{'every layer differs' if in_every_layer else 'the same layers differ'} right after {arrival}",
+    )
+
+
+def clue_of_lone_page(kind: Kind) -> Clue:
+    """In place of TRANSPORT: a transport that is at fault spoils other pages in the same way."""
+    arrival = _ARRIVALS[kind.origin or ""]
+    return Clue(
+        UNKNOWN, f"a page differs like no other right after {arrival} (the transport, or a stray write)"
     )

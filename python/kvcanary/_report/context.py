@@ -3,9 +3,18 @@
 from bisect import bisect_left
 from collections import Counter, defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 
-from kvcanary._report.causes import GUARD_OFF, HARDWARE, TRANSPORT, UNKNOWN, WRITE
-from kvcanary._report.clues import NON_FINITE, NOT_SEEN, ONE_BIT, UNEXPLAINED, Clue, clue_of
+from kvcanary._report.causes import GUARD_OFF, HARDWARE, TRANSPORT, UNKNOWN, WRITE, Cause
+from kvcanary._report.clues import (
+    NON_FINITE,
+    NOT_SEEN,
+    ONE_BIT,
+    UNEXPLAINED,
+    Clue,
+    clue_of,
+    clue_of_lone_page,
+)
 from kvcanary._report.log import Event, Kind
 
 QUIET_SECONDS = 600
@@ -29,6 +38,8 @@ def find_clues(events: Sequence[Event]) -> Clues:
     present = set(by_kind.values())
     if UNEXPLAINED in present:
         _blame_repeats(events, clues)
+    if any(clue and clue.cause is TRANSPORT for clue in present):
+        _doubt_lone_pages(events, clues)
     if any(clue and clue.cause in (TRANSPORT, WRITE) for clue in present):
         _extend_to_the_step(events, clues)
     if NON_FINITE in present:
@@ -39,8 +50,9 @@ def find_clues(events: Sequence[Event]) -> Clues:
 def _blame_repeats(events: Sequence[Event], clues: Clues) -> None:
     flipping = {device_of(event.kind) for event, clue in zip(events, clues, strict=True) if clue is ONE_BIT}
     by_address: defaultdict[object, list[int]] = defaultdict(list)
-    for index, (_, kind, _, _, _, detail) in enumerate(events):
-        if clues[index] is UNEXPLAINED and detail is not None:
+    for index, event in enumerate(events):
+        if clues[index] is UNEXPLAINED and (detail := event.detail) is not None:
+            kind = event.kind
             by_address[kind.run, kind.rank, detail.address].append(index)
             if kind.has_one_slot and kind.has_one_source and device_of(kind) in flipping:
                 clues[index] = _SAME_GPU
@@ -52,22 +64,44 @@ def _blame_repeats(events: Sequence[Event], clues: Clues) -> None:
                 clues[index] = _SAME_ADDRESS
 
 
+def _doubt_lone_pages(events: Sequence[Event], clues: Clues) -> None:
+    by_kind: defaultdict[Kind, set[int | None]] = defaultdict(set)
+    for event, clue in zip(events, clues, strict=True):
+        if clue and clue.cause is TRANSPORT and len(seen := by_kind[event.kind]) < 2:
+            seen.add(event.page)
+    # Kinds that differ only in their rank, or in whether the page was looked at, show one pattern.
+    pattern = attrgetter("run", "origin", "layers")
+    pages: defaultdict[object, set[int | None]] = defaultdict(set)
+    for kind, seen in by_kind.items():
+        pages[pattern(kind)] |= seen
+    if lone := {kind: clue_of_lone_page(kind) for kind in by_kind if len(pages[pattern(kind)]) == 1}:
+        clues[:] = [lone.get(event.kind, clue) for event, clue in zip(events, clues, strict=True)]
+
+
+def _step_of(event: Event) -> object:
+    return event.kind.run, event.step, event.time // QUIET_SECONDS
+
+
 def _extend_to_the_step(events: Sequence[Event], clues: Clues) -> None:
     """Of a flood, only a few pages are looked at. The rest share their cause, if those agree."""
-    causes: dict[object, Clue | None] = {}
-    undecided = []
-    for index, clue in enumerate(clues):
-        if clue is not None and "bytes" in (event := events[index]).kind.reasons:
-            step = event.kind.run, event.step, event.time // QUIET_SECONDS
-            if clue.cause is not UNKNOWN:
-                known = causes.setdefault(step, clue)
-                causes[step] = known if known and known.cause is clue.cause else None
-            elif clue is NOT_SEEN or event.kind.origin != "computed":
-                undecided.append((index, step))
+    undecided = {
+        index: _step_of(event)
+        for index, (event, clue) in enumerate(zip(events, clues, strict=True))
+        if clue
+        and clue.cause is UNKNOWN
+        and "bytes" in event.kind.reasons
+        and (clue is NOT_SEEN or event.kind.origin != "computed")
+    }
+    if not undecided:
+        return
+    causes: dict[object, Cause] = {}
+    for event, clue in zip(events, clues, strict=True):
+        is_decided = clue and clue.cause is not UNKNOWN and "bytes" in event.kind.reasons
+        if clue and is_decided and causes.setdefault(step := _step_of(event), clue.cause) is not clue.cause:
+            causes[step] = UNKNOWN
     heirs = {cause: Clue(cause, "bytes were found changed in the same step") for cause in (TRANSPORT, WRITE)}
-    for index, place in undecided:
-        if (decided := causes.get(place)) is not None and decided.cause in heirs:
-            clues[index] = heirs[decided.cause]
+    for index, place in undecided.items():
+        clues[index] = heirs.get(causes.get(place, UNKNOWN), clues[index])
 
 
 def _trace_non_finite(events: Sequence[Event], clues: Clues) -> None:

@@ -4,7 +4,6 @@ import contextlib
 import functools
 import gzip
 import io
-import itertools
 import json
 import re
 import sys
@@ -14,7 +13,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
-import jiter
+from kvcanary._report.fields import Line, decode_line, line_of
 
 LONGEST_LINE = 2**24
 STANDARD_INPUT = Path("-")
@@ -42,20 +41,26 @@ class LogFile:
         self.path, self._progress = path, progress
         self.torn, self.foreign = Skipped(), Skipped()
 
-    def __iter__(self) -> Iterator[tuple[int, dict[str, Any]]]:
-        """Each object that has a `format_version`, after the number of its line."""
+    def read(self, add: Callable[[Line], None]) -> None:
+        """Gives `add` each object that has a `format_version`."""
         lines = self._lines()
-        for number, line in lines:
+        for number, text in lines:
             try:
-                fields = jiter.from_json(
-                    line.encode()
-                )  # twice as fast as json, but takes only one whole value
-            except ValueError:
-                fields = None
-            if type(fields) is dict and "format_version" in fields:
-                yield number, fields
-            else:
-                yield from self._unusual(number, line, lines)
+                line = decode_line(text)
+            except (ValueError, RecursionError):
+                for first, fields in self._unusual(number, text, lines):
+                    try:
+                        add(line_of(fields))
+                    except ValueError as error:
+                        raise self._at(first, error) from None
+                continue
+            try:
+                add(line)
+            except ValueError as error:
+                raise self._at(number, error) from None
+
+    def _at(self, number: int, error: object) -> ValueError:
+        return ValueError(f"{self.path}, line {number}: {error}")
 
     def _unusual(
         self, number: int, text: str, lines: Iterator[tuple[int, str]]
@@ -96,17 +101,14 @@ class LogFile:
     def _lines(self) -> Iterator[tuple[int, str]]:
         try:
             with self._open() as (raw, text):
-                lines = enumerate(iter(functools.partial(text.readline, LONGEST_LINE), ""), 1)
-                while True:
-                    number = 0
-                    for number, line in itertools.islice(lines, _LINES_BETWEEN_UPDATES):
-                        if len(line) == LONGEST_LINE:
-                            raise ValueError(f"{self.path}, line {number}: longer than 2^24 characters")
-                        yield number, line
-                    if not number:
-                        return
-                    if raw.seekable():
+                for number, line in enumerate(iter(functools.partial(text.readline, LONGEST_LINE), ""), 1):
+                    if len(line) == LONGEST_LINE:
+                        raise self._at(number, "longer than 2^24 characters")
+                    if not number % _LINES_BETWEEN_UPDATES and raw.seekable():
                         self._progress(raw.tell())
+                    yield number, line
+                if raw.seekable():
+                    self._progress(raw.tell())
         except UnicodeDecodeError:
             raise ValueError(f"{self.path}: not UTF-8 text. Save it as UTF-8, or unpack it") from None
         except (OSError, EOFError, zlib.error) as error:

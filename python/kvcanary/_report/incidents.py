@@ -12,6 +12,8 @@ _NO_DAMAGE_LINE = Clue(UNKNOWN, "the lines that say why are missing from these f
 
 
 class Incident:
+    __slots__ = ("cause", "end", "findings", "sequels", "start")
+
     def __init__(self, cause: Cause, start: float) -> None:
         self.cause, self.start, self.end = cause, start, start
         self.findings: defaultdict[tuple[Clue, Kind], list[Event]] = defaultdict(list)
@@ -34,7 +36,7 @@ def find_incidents(events: Sequence[Event]) -> list[Incident]:
     by_request: defaultdict[str | None, dict[str | None, Incident]] = defaultdict(dict)
     scopes: dict[tuple[Clue, Kind], object] = {}
     for event, clue in zip(events, find_clues(events), strict=True):
-        time, kind, _, request, _, _ = event
+        time, kind, request = event.time, event.kind, event.request
         if clue is None:
             # A request that took over bad pages from another may have no finding of its own.
             incident = by_request[kind.run].get(request)

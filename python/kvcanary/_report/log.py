@@ -1,19 +1,23 @@
 """The events of any number of files, in a form of which a million fit in memory."""
 
 import functools
+import itertools
 import re
+import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
-from kvcanary._report.fields import LATEST_TIME, check_fields, is_bit
+from msgspec import Struct
+
+from kvcanary._report.fields import Bit, Line, check_meaning
 from kvcanary._report.files import LogFile
-from kvcanary.engine._evidence import Bit
 
-_OTHER_EVENTS = ("healed", "failed", "worn_out", "kept_outside", "switched_off")
+_EVENTS = {"damage", "healed", "failed", "worn_out", "kept_outside", "switched_off"}
+_DETAILED = {"one_bit", "another_slot", "other"}
 _LAYER = re.compile(r"\d{1,9}")
-_NUMBERS, _INDEX, _TEXT = (float, int), (int, type(None)), (str, type(None))
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -29,7 +33,6 @@ class Kind:
     engine: str | None
     engine_version: str | None
     model: str | None
-    mode: str | None
     origin: str | None
     content: str | None
     group_layers: int | None
@@ -43,9 +46,10 @@ class Kind:
 
 
 _COMMON = Kind.__match_args__[: Kind.__match_args__.index("reasons")]
+_common_of, _time_of = attrgetter(*_COMMON), attrgetter("time")
 
 
-class Detail(NamedTuple):
+class Detail(Struct, frozen=True, gc=False):
     """Of a page whose bytes were looked at."""
 
     address: tuple[object, ...]
@@ -54,7 +58,7 @@ class Detail(NamedTuple):
     same_as: int | None
 
 
-class Event(NamedTuple):
+class Event(Struct, frozen=True, gc=False):
     time: float
     kind: Kind
     step: int | None
@@ -64,49 +68,45 @@ class Event(NamedTuple):
 
 
 @functools.lru_cache(4096)
-def _layers_of(sources: tuple[str, ...]) -> list[int]:
+def _layers_of(sources: tuple[str, ...]) -> tuple[int, ...]:
     """The first number in each name."""
-    return sorted({int(found[0]) for source in sources if (found := _LAYER.search(source))})
+    return tuple(sorted({int(found[0]) for source in sources if (found := _LAYER.search(source))}))
 
 
-def _upgrade(fields: dict[str, Any]) -> None:
+def _upgrade(line: Line) -> None:
     """From version 1, which has a line for each slot. Its `expected` and `found` may be token ids."""
-    fields["event"], fields["slots"] = "damage", []
-    if "layers" not in fields:
-        fields["layers"] = _layers_of(tuple(fields["sources"]))
-    if fields.get("request_id") is None and (request := fields.get("request")) is not None:
-        fields["request_id"] = str(request)
-    if fields["reasons"] == ["bytes"] and fields.get("found") == 0:  # the digest of zeros
-        fields["content"] = "zeros"
+    line.event, line.slots = "damage", ()
+    if line.layers is None:
+        line.layers = _layers_of(line.sources or ())
+    if line.request_id is None and line.request is not None:
+        line.request_id = str(line.request)
+    if line.reasons == ("bytes",) and line.found == 0:  # the digest of zeros
+        line.content = "zeros"
 
 
-def _detail(fields: dict[str, Any]) -> Detail:
-    bit, same_as, date = fields.get("bit"), fields.get("same_as"), fields.get("last_good_step")
-    if type(same_as) not in _INDEX or type(date) not in _INDEX or not (bit is None or is_bit(bit)):
-        raise TypeError
-    located = bit and Bit(*map(bit.get, Bit._fields))
-    return Detail((*fields["slots"], *fields["sources"]), date or 0, located, same_as)
+def _detail(line: Line) -> Detail:
+    address = (*(line.slots or ()), *map(sys.intern, line.sources or ()))
+    return Detail(address, line.last_good_step or 0, line.bit, line.same_as)
 
 
 class Log:
     def __init__(self) -> None:
-        self._events: dict[Event, None] = {}
-        """Files may overlap, so an event that comes twice counts once."""
+        self._events: list[Event] = []
         self._kinds: dict[tuple[object, ...], Kind] = {}
         self.lines = 0
         self.warnings: list[str] = []
 
     def events(self) -> list[Event]:
-        """In the order of time."""
-        return sorted(self._events, key=lambda event: event[0])
+        """In the order of time. Files may overlap, so an event that comes twice counts once."""
+        self._events.sort(key=_time_of)
+        events: list[Event] = []
+        for _, group in itertools.groupby(self._events, _time_of):
+            events += dict.fromkeys(at_once) if len(at_once := [*group]) > 1 else at_once
+        return events
 
     def read(self, path: Path, progress: Callable[[int], None]) -> None:
         file, before = LogFile(path, progress), self.lines
-        for number, fields in file:
-            try:
-                self._add(fields)
-            except ValueError as error:
-                raise ValueError(f"{path}, line {number}: {error}") from None
+        file.read(self._add)
         if file.foreign.count and not file.torn.count and self.lines == before:
             raise ValueError(
                 f"{path}: no line is an event. Expected the JSON lines of KVCANARY_LOG, in UTF-8"
@@ -116,37 +116,29 @@ class Log:
                 more = f", and {skipped.count - 1:,} more" if skipped.count > 1 else ""
                 self.warnings.append(f"{path}: skipped line {skipped.first_line}, which is {what}{more}")
 
-    def _add(self, fields: dict[str, Any]) -> None:
+    def _add(self, line: Line) -> None:
         self.lines += 1
-        try:
-            if (event := self._parse(fields)) is not None:
-                self._events[event] = None
-        except (KeyError, TypeError):
-            check_fields(fields)
-            raise
-
-    def _parse(self, fields: dict[str, Any]) -> Event | None:
-        """Raises KeyError or TypeError for a line that `check_fields` refuses."""
-        get = fields.get
-        if (version := fields["format_version"]) == 1:
-            _upgrade(fields)
-        time, step, request, page = fields["time"], get("step"), get("request_id"), get("page")
-        shape: tuple[object, ...] = ((), (), False, False, False)
-        if (name := fields["event"]) == "damage":
-            lists = tuple(fields["reasons"]), tuple(fields["layers"])
-            shape = (*lists, len(fields["slots"]) == 1, len(fields["sources"]) == 1, request is not None)
-        key: tuple[Any, ...] = (version, step is None, request is None, *map(get, _COMMON), *shape)
+        if line.format_version == 1:
+            _upgrade(line)
+        slots, sources, step, request = line.slots, line.sources, line.step, line.request_id
+        # None stands for a field that is missing, so such a line is unlike those that have passed the check.
+        key: tuple[Any, ...] = (
+            _common_of(line),
+            line.reasons,
+            line.layers,
+            slots and len(slots) == 1,
+            sources and len(sources) == 1,
+            request is not None,
+            step is None,
+        )
         if (kind := self._kinds.get(key)) is None:
-            check_fields(fields)
-            kind = self._kinds[key] = Kind(*key[3:])
-        is_dated = type(time) in _NUMBERS and 0 <= time < LATEST_TIME
-        is_placed = page is None or (type(page) is int and 0 <= page < 2**63)
-        if not (is_dated and type(step) in _INDEX and is_placed and type(request) in _TEXT):
-            raise TypeError
-        if name != "damage" and name not in _OTHER_EVENTS:
-            return None
-        is_detailed = name == "damage" and kind.content in ("one_bit", "another_slot", "other")
-        return Event(time, kind, step, request, page, _detail(fields) if is_detailed else None)
+            check_meaning(line)
+            shape: tuple[Any, ...] = (*key[0], line.reasons or (), line.layers or (), *map(bool, key[3:6]))
+            kind = self._kinds[key] = Kind(*shape)
+        if kind.event in _EVENTS:
+            detail = _detail(line) if kind.content in _DETAILED else None
+            request = request and sys.intern(request)
+            self._events.append(Event(line.time, kind, step, request, line.page, detail))
 
 
 def size_of(path: Path) -> int:

@@ -2,14 +2,13 @@
 
 import contextlib
 import gc
-import json
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 from rich.progress import Progress
 
-from kvcanary._report.document import document
+from kvcanary._report.document import json_parts
 from kvcanary._report.incidents import find_incidents
 from kvcanary._report.log import read_log, size_of
 from kvcanary.cli._report_summary import print_summary
@@ -35,13 +34,12 @@ def _report(files: Sequence[Path], as_json: bool, plot: Path | None) -> int:
         log = read_log(files, lambda done: bar.update(task, completed=done))
         bar.update(task, description="grouping")
         incidents = find_incidents(log.events())
-        result = document(incidents)
     for warning in log.warnings:
         complain("report", f"warning: {warning}")
     if as_json:
-        emit(json.dumps(result) + "\n")
+        all(map(emit, json_parts(incidents)))  # until the reader has gone
     else:
-        print_summary(result["incidents"], log.lines)
+        print_summary(incidents, log.lines)
     if plot:
         draw(incidents, plot)
     return int(bool(incidents))

@@ -9,7 +9,8 @@ from typing import Any
 
 from rich.text import Text
 
-from kvcanary._report.document import counted
+from kvcanary._report.document import counted, describe
+from kvcanary._report.incidents import Incident
 from kvcanary._text import printable, spans
 from kvcanary.cli._verdict_output import show
 
@@ -54,14 +55,15 @@ def _paragraph(number: int, incident: dict[str, Any]) -> Iterator[str | Text]:
     yield ""
 
 
-def print_summary(incidents: Sequence[dict[str, Any]], lines: int) -> None:
+def print_summary(incidents: Sequence[Incident], lines: int) -> None:
     read = counted(lines, "line")
     if not incidents:
         show(Text(f"No incident in {read}.", "bold green"))
         return
-    shown = list(enumerate(incidents, 1))[-_MOST_INCIDENTS:]
-    causes = Counter(incident["cause"] for incident in incidents).most_common()
+    hidden = max(len(incidents) - _MOST_INCIDENTS, 0)
+    shown = list(enumerate(map(describe, incidents[hidden:]), hidden + 1))
+    causes = Counter(incident.cause.name for incident in incidents).most_common()
     total = f"{counted(len(incidents), 'incident')} in {read}: {', '.join(f'{n:,} {name}' for name, n in causes)}."
-    if len(shown) < len(incidents):
+    if hidden:
         total += f" These are the last {len(shown)}; --json has all."
     show(*(part for number, incident in shown for part in _paragraph(number, incident)), Text(total, "bold"))
