@@ -106,13 +106,9 @@ def test_a_checkpoint_that_is_not_copied_to_its_request(models, right):
                 if block.block_hash is None:
                     overwrite(engine, block.block_id)  # as its last owner might have left it
             state = engine.core.model_executor.driver_worker.model_runner.model_state
-
-            def skip(*args):
-                patches.close()
-                with mock.patch("ctypes.memmove"):
-                    state.preprocess_state(*args)
-
-            patches.enter_context(mock.patch.object(state, "preprocess_state", skip))
+            patches.enter_context(
+                mock.patch.object(state._mamba_ctx, "run_fused_precopy", lambda *_: patches.close())
+            )
 
         with contextlib.ExitStack() as patches:
             return hit(engine, 2 * PAGE, skip_one_copy)

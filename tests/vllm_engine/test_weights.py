@@ -6,15 +6,14 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
-from promises import prompt
+from promises import Answer, prompt
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
 
 pytestmark = pytest.mark.skipif(ON_GPU, reason="weights are sealed only on a CPU")
 
 PROMPTS = {"a": prompt(4, 0)}
-NORM, SCALE = "model.norm.weight", "model.layers.1.self_attn.attn._v_scale"
-FP8 = {"dtype": "bfloat16", "kv_cache_dtype": "fp8"}
+NORM = "model.norm.weight"
 
 
 def model_of(engine):
@@ -34,50 +33,51 @@ def damaged(engine):
     return [name for event in engine.events("weights_damaged") for name in event["sources"]]
 
 
-@pytest.mark.parametrize(("mode", "name"), [("heal", NORM), ("log", SCALE)])
-def test_a_changed_weight_or_scale(models, mode, name):
-    with Engine(models["llama"], "off", **FP8) as engine:
+@pytest.fixture(scope="module")
+def right_and_wrong(models):
+    with Engine(models["llama"], "off") as engine:
         right = ask(engine)
-        multiply(model_of(engine), name, -16)
+        multiply(model_of(engine), NORM, -1)
         wrong = ask(engine)
-        assert wrong.tokens != right.tokens
-    with Engine(models["llama"], mode, **FP8) as engine:
-        assert ask(engine) == right
-        multiply(model_of(engine), name, -16)
-        answers = [ask(engine), ask(engine)]
-        assert damaged(engine) == [name]
+    assert wrong.tokens != right.tokens
+    return right, wrong
+
+
+def test_a_changed_weight_fails_every_request(models, right_and_wrong):
+    with Engine(models["llama"], "heal") as engine:
+        assert ask(engine) == right_and_wrong[0]
+        multiply(model_of(engine), NORM, -1)
+        assert [ask(engine), ask(engine)] == [Answer([], failed=True)] * 2
+        assert damaged(engine) == [NORM]
         assert ("weights_damaged", None, 1) in engine.core.kvcanary_totals()
-        if mode == "log":
-            assert answers == [wrong, wrong]
-        else:
-            assert [(answer.failed, answer.tokens) for answer in answers] == [(True, [])] * 2
-            assert "weights" in engine.events("failed")[0]["cause"]
+        assert "weights" in engine.events("failed")[0]["cause"]
 
 
-def test_updates_and_adapters_raise_no_alarm_and_the_seal_follows(models):
-    from vllm.lora.request import LoRARequest
+def test_the_mode_log_names_each_tensor_once(models, right_and_wrong):
+    """A CPU's kernels read a copy of the scale, so only the weight changes the answer."""
+    with Engine(models["llama"], "log") as engine:
+        scale = next(name for name in model_of(engine).state_dict() if name.endswith("._v_scale"))
+        for name in (NORM, scale):
+            multiply(model_of(engine), name, -1)
+        assert [ask(engine), ask(engine)] == [right_and_wrong[1]] * 2
+        assert damaged(engine) == sorted([NORM, scale])
 
-    retrained = load_file(f"{models['retrained']}/model.safetensors")
+
+def test_updates_raise_no_alarm_and_the_seal_follows(models):
+    weights = load_file(f"{models['llama']}/model.safetensors")
     embeddings = "model.embed_tokens.weight"
-    options = {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"}
-    with Engine(models["llama"], "heal", **options) as engine:
-        assert "LoRA adapters" in engine.events("started")[0]["unguarded"]
-        lora = {"a": {"lora": LoRARequest("adapter", 1, models["adapter"])}}
-        answers = [engine.generate(PROMPTS, 3, extras=lora)["a"], ask(engine)]
-        assert answers[0] != answers[1]
-        assert not damaged(engine)
     with Engine(models["llama"], "heal") as engine:
         worker, answers = engine.core.model_executor.driver_worker, [ask(engine)]
         for update in (
-            lambda: model_of(engine).load_weights([(embeddings, retrained[embeddings])]),
+            lambda: model_of(engine).load_weights([(embeddings, weights[embeddings].flip(0))]),
             lambda: worker.apply_model(lambda model: multiply(model, NORM, -1)),
             lambda: engine.llm.collective_rpc(lambda worker: multiply(worker.get_model(), NORM, -1)),
-            lambda: worker.reload_weights(iter([(NORM, -retrained[NORM])]), is_checkpoint_format=False),
+            lambda: worker.reload_weights(iter([(NORM, -weights[NORM])]), is_checkpoint_format=False),
         ):
             update()
             answers.append(ask(engine))
             assert not answers[-1].failed
-            assert answers[-1] != answers[-2]
+            assert answers[-1] != answers[-2], len(answers)
         assert (damaged(engine), engine.stats().faults) == ([], 0)
         # Damage that came before an update is not sealed in with it.
         multiply(model_of(engine), NORM, 2)
@@ -105,3 +105,15 @@ def test_where_weights_are_not_sealed_the_start_up_line_says_so(models):
         Engine(models["llama"], "heal") as engine,
     ):
         assert engine.events("started")[0]["unguarded"] == ["weights and scales"]
+
+
+def test_an_adapter_raises_no_alarm(models):
+    from vllm.lora.request import LoRARequest
+
+    options = {"enable_lora": True, "max_lora_rank": 8, "dtype": "float16"}
+    with Engine(models["llama"], "heal", **options) as engine:
+        assert "LoRA adapters" in engine.events("started")[0]["unguarded"]
+        lora = {"a": {"lora": LoRARequest("adapter", 1, models["adapter"])}}
+        answers = [engine.generate(PROMPTS, 3, extras=lora)["a"], ask(engine)]
+        assert answers[0] != answers[1]
+        assert (damaged(engine), engine.stats().faults) == ([], 0)

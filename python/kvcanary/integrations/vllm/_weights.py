@@ -1,5 +1,6 @@
 """Which of a worker's weights are sealed, and the calls that change them or take their memory away."""
 
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -34,7 +35,7 @@ def _obstacle(runner: Any) -> str | None:
 
 def seal_weights(worker: Any, settings: Settings) -> tuple[RankWeights | None, int, list[str]]:
     """Also returns how many tensors are sealed, and what is not."""
-    runner = worker.model_runner
+    runner = weakref.proxy(worker.model_runner)  # which will hold the seal
     if obstacle := _obstacle(runner):
         return None, 0, [obstacle]
 
@@ -42,6 +43,13 @@ def seal_weights(worker: Any, settings: Settings) -> tuple[RankWeights | None, i
         return select(runner.get_model(), runner.device, _SCALES)
 
     tensors, left_out = find()
+    try:
+        weights = RankWeights(lambda: find().tensors, worker.rank, settings.scrub_period)
+    except (
+        TypeError,
+        ValueError,
+    ) as error:  # a tensor that no Seal takes is no reason to leave the cache unguarded
+        return None, 0, [f"weights and scales ({error})"]
     unguarded = ["buffers other than the cache's scales"]
     if left_out:
         unguarded.append(f"{left_out} weights that kernels keep in a form of their own")
@@ -49,11 +57,11 @@ def seal_weights(worker: Any, settings: Settings) -> tuple[RankWeights | None, i
         unguarded.append("LoRA adapters")
     if runner.speculator is not None:
         unguarded.append("the drafter's weights")
-    return RankWeights(lambda: find().tensors, worker.rank, settings.scrub_period), len(tensors), unguarded
+    return weights, len(tensors), unguarded
 
 
 def follow_weights(worker: Any, weights: RankWeights, hooks: Hooks, fuse: Fuse) -> None:
-    def after(action: Callable[[], None]) -> Callable[..., Any]:
+    def preceded_by(action: Callable[[], None]) -> Callable[..., Any]:
         def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
             fuse.run(action)
             return original(*args, **kwargs)
@@ -61,11 +69,13 @@ def follow_weights(worker: Any, weights: RankWeights, hooks: Hooks, fuse: Fuse) 
         return hook
 
     worker = getattr(worker, "worker", worker)  # a remote call gets a wrapper
-    for name in _UPDATES:
-        hooks.wrap(worker, name, after(weights.unseal))
-    for name in ("sleep", "discard"):
-        hooks.wrap(worker, name, after(weights.sleep))
-    # A trainer in the engine's process calls these itself.
-    hooks.wrap(worker.model_runner, "reload_weights", after(weights.unseal))
-    if hasattr(model := worker.model_runner.get_model(), "load_weights"):
-        hooks.wrap(model, "load_weights", after(weights.unseal))
+    for owner, names, action in (
+        (worker, _UPDATES, weights.unseal),
+        (worker, ("sleep", "discard"), weights.sleep),
+        # A trainer in the engine's process calls these itself.
+        (worker.model_runner, ("reload_weights",), weights.unseal),
+        (worker.model_runner.get_model(), ("load_weights",), weights.unseal),
+    ):
+        for name in names:
+            if hasattr(owner, name):
+                hooks.wrap(owner, name, preceded_by(action))
