@@ -50,7 +50,6 @@ def _flood(number: int) -> dict[str, object]:
 
 CASES = {
     "flood": _flood,
-    "requests": lambda number: _damage(number / 997, number, number, None),
     "incidents": lambda number: _damage(number * 700.0, number, number, None),
 }
 
