@@ -92,21 +92,25 @@ def test_it_heals(right, tmp_path):
     ]
 
 
+def check_health_after_damage_to_a_weight(server):
+    with httpx.Client(base_url=server.url, trust_env=False) as client:
+        assert client.get("/health").status_code == 200
+        client.post("/collective_rpc", json={"method": "spoil_a_weight_later"}).raise_for_status()
+        assert ask(server, stream=False) == 500
+        deadline = time.monotonic() + 30
+        while client.get("/health").status_code != 503:
+            assert time.monotonic() < deadline
+            time.sleep(0.2)
+    assert "corrupt weights: on rank 0, 'model.norm.weight'" in server.log()
+
+
 def test_it_fails_the_request_and_stays_up_until_a_weight_is_damaged(right):
     with vllm_serve(KVCANARY="fail") as server:
         for stream in (False, True):
             assert ask(server, stream=stream) == right
             assert ask_after_damage(server, stream=stream) == 500
         if not ON_GPU:
-            with httpx.Client(base_url=server.url, trust_env=False) as client:
-                assert client.get("/health").status_code == 200
-                client.post("/collective_rpc", json={"method": "spoil_a_weight_later"}).raise_for_status()
-                assert ask(server, stream=False) == 500
-                deadline = time.monotonic() + 30
-                while client.get("/health").status_code != 503:
-                    assert time.monotonic() < deadline
-                    time.sleep(0.2)
-            assert "corrupt weights: on rank 0, 'model.norm.weight'" in server.log()
+            check_health_after_damage_to_a_weight(server)
 
 
 def test_a_wrong_value_stops_the_server():

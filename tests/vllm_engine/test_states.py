@@ -107,7 +107,9 @@ def test_a_checkpoint_that_is_not_copied_to_its_request(models, right):
                     overwrite(engine, block.block_id)  # as its last owner might have left it
             state = engine.core.model_executor.driver_worker.model_runner.model_state
             patches.enter_context(
-                mock.patch.object(state._mamba_ctx, "run_fused_precopy", lambda *_: patches.close())
+                mock.patch.object(
+                    type(state._mamba_ctx), "run_fused_precopy", side_effect=lambda *_: patches.close()
+                )
             )
 
         with contextlib.ExitStack() as patches:

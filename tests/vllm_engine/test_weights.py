@@ -74,7 +74,8 @@ def test_updates_raise_no_alarm_and_the_seal_follows(models):
             lambda: engine.llm.collective_rpc(lambda worker: multiply(worker.get_model(), NORM, -1)),
             lambda: worker.reload_weights(iter([(NORM, -weights[NORM])]), is_checkpoint_format=False),
         ):
-            update()
+            with torch.no_grad():
+                update()
             answers.append(ask(engine))
             assert not answers[-1].failed
             assert answers[-1] != answers[-2], len(answers)

@@ -23,6 +23,8 @@ def install() -> None:
         EngineCore._set_kv_connector_handshake_metadata = _starting(
             EngineCore._set_kv_connector_handshake_metadata
         )
+        EngineCore._kvcanary_unseal = None
+        EngineCore.collective_rpc = _unsealing(EngineCore.collective_rpc)
         EngineCore.kvcanary_totals = _metrics.totals
         _metrics.hook_front_end()
 
@@ -66,6 +68,17 @@ def _starting(original: Callable[[Any], None]) -> Callable[[Any], None]:
     return set_handshake_metadata
 
 
+def _unsealing(original: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(original)  # the engine's process reads a remote call's signature
+    def collective_rpc(core: Any, *args: Any, **kwargs: Any) -> Any:
+        """Trainers update weights through remote calls of their own, which may do anything."""
+        if core._kvcanary_unseal is not None:
+            original(core, core._kvcanary_unseal)
+        return original(core, *args, **kwargs)
+
+    return collective_rpc
+
+
 def _start(core: Any, settings: Settings) -> None:
     from kvcanary.integrations.vllm._scheduler import SchedulerGuard
     from kvcanary.integrations.vllm._wire import gather_from_all_ranks
@@ -81,15 +94,7 @@ def _start(core: Any, settings: Settings) -> None:
     core.scheduler.kvcanary = SchedulerGuard(
         core.scheduler, core.model_executor, settings.mode, events, coverage.groups
     )
-    if coverage.sealed:
-        executor = core.model_executor
-
-        def users_call(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            """Trainers update weights through remote calls of their own, which may do anything."""
-            executor.collective_rpc(unseal)
-            return original(*args, **kwargs)
-
-        Hooks().wrap(core, "collective_rpc", users_call)
+    core._kvcanary_unseal = unseal if coverage.sealed else None
     unguarded = list(coverage.unguarded)
     if core.scheduler.connector is not None:
         unguarded.append("pages on their way through the connector, which are taken as they come")
