@@ -158,7 +158,7 @@ def _save_vision_model(folder):
 
 def _save_gemma_vision_model(folder):
     text = transformers.Gemma3TextConfig(
-        **_COMMON | _ALTERNATING | {"head_dim": 32, "initializer_range": 0.02}
+        **_COMMON | {"sliding_window": 256, "head_dim": 32, "initializer_range": 0.02}
     )
     vision = transformers.SiglipVisionConfig(
         hidden_size=32,

@@ -32,10 +32,12 @@ def extend(
         new, own = slice(query_starts[row], query_starts[row + 1]), slots[starts[row] : starts[row + 1]]
         count = len(queries[new])
         distances = torch.arange(count)[:, None] + len(own) - torch.arange(len(own) + count)
-        seen = (distances >= 0) & ((distances <= sliding_window_size) | (sliding_window_size <= 0))
+        seen = distances >= 0
         if masks is not None:
             tree = masks[mask_starts[row] :][: seen.numel()].view(seen.shape)
             seen[:, len(own) :] = tree[:, len(own) :]
+        if sliding_window_size > 0:
+            seen &= distances <= sliding_window_size
         all_keys, all_values = (
             torch.cat([_rows(cache, own), fresh[new].float()]) if len(own) else fresh[new]
             for cache, fresh in [(keys, new_keys), (values, new_values)]

@@ -156,7 +156,7 @@ def test_a_request_with_an_image_is_healed_unless_it_has_let_go_of_it(models):
         engine.flush()
         return answer
 
-    options = {"disable_hybrid_swa_memory": True, "attention_backend": "triton"}
+    options = {"enable_multimodal": True, "disable_hybrid_swa_memory": True, "attention_backend": "triton"}
     with Engine(models["gemma vision"], "off", **options) as engine:
         right = serve(engine)
         logprobs = pytest.approx(right.logprobs, abs=1e-4)

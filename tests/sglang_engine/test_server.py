@@ -119,7 +119,9 @@ def test_sglangs_own_canary_sees_one_fault_and_changes_no_answer(serve, unguarde
     with serve("--kv-canary=log", "--kv-canary-real-data=all", plugins=["cpu_canary"]) as client:
         assert timed(client) == unguarded[0]
         found = outcomes(client, "kv_canary violation")
-        print(*[l[:200] for l in client.server.log().splitlines() if "kv_canary violation" in l][-4:], sep="\n")
+        print(
+            *[l[:200] for l in client.server.log().splitlines() if "kv_canary violation" in l][-4:], sep="\n"
+        )
     assert found == {fault: (answer, fault == "overwritten pages") for fault, answer in unguarded[1].items()}
 
 
