@@ -105,7 +105,7 @@ def check_health_after_damage_to_a_weight(server):
 
 
 def test_it_fails_the_request_and_stays_up_until_a_weight_is_damaged(right):
-    with vllm_serve(KVCANARY="fail") as server:
+    with vllm_serve(KVCANARY="fail", KVCANARY_SCRUB_PERIOD="4") as server:
         for stream in (False, True):
             assert ask(server, stream=stream) == right
             assert ask_after_damage(server, stream=stream) == 500
