@@ -115,14 +115,12 @@ def test_every_fault_is_healed(serve, unguarded):
         assert outcomes(client, "corrupt KV cache") == dict.fromkeys(FAULTS, (unguarded[0], True))
 
 
-def test_sglangs_own_canary_sees_one_fault_and_changes_no_answer(serve, unguarded):
+def test_sglangs_own_canary_sees_two_faults_and_changes_no_answer(serve, unguarded):
     with serve("--kv-canary=log", "--kv-canary-real-data=all", plugins=["cpu_canary"]) as client:
         assert timed(client) == unguarded[0]
         found = outcomes(client, "kv_canary violation")
-        print(
-            *[l[:200] for l in client.server.log().splitlines() if "kv_canary violation" in l][-4:], sep="\n"
-        )
-    assert found == {fault: (answer, fault == "overwritten pages") for fault, answer in unguarded[1].items()}
+    seen = ("overwritten pages", "another user's prefix")
+    assert found == {fault: (answer, fault in seen) for fault, answer in unguarded[1].items()}
 
 
 def test_the_mode_fail_ends_the_request_and_the_server_stays_up(serve, unguarded):

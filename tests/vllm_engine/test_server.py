@@ -26,7 +26,7 @@ def flag(name, value):
     return f"--{name.replace('_', '-')}{text}"
 
 
-def vllm_serve(**environment):
+def vllm_serve(*more_flags, **environment):
     flags = [flag(name, value) for name, value in OPTIONS.items()]
     command = [
         *(
@@ -39,6 +39,7 @@ def vllm_serve(**environment):
         ),
         *("--dtype=float32", "--block-size=32", "--max-model-len=256", "--max-num-seqs=4"),
         *("--kv-cache-memory-bytes=67108864", "--worker-extension-cls=vllm_engine.extension.Damage"),
+        *more_flags,
     ]
     return serve(
         command,

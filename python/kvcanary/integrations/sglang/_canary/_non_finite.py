@@ -31,7 +31,7 @@ class NonFinite:
     """As SGLang's own findings are, it is reported a step later, so that nothing waits for the device."""
 
     def __init__(self, pool: Any, manager: Any) -> None:
-        self._buffers, self._raises = last_layers(pool), manager._config.mode is CanaryMode.RAISE
+        self._buffers, self._raises = last_layers(pool), manager.config.mode is CanaryMode.RAISE
         self._delayed = DelayedDeviceHostHandler(d2h_stream=manager._d2h_stream)
         self._log = RateLimitedLog("%s", "kv_canary: %d more steps stored NaN or Inf")
 

@@ -31,7 +31,7 @@ def add_to_prefill(inputs: Any, _: type, batch: Any, model_runner: Any, **__: An
     manager = model_runner.canary_manager
     if (
         manager is not None
-        and manager._config.enable_verify_token_assert
+        and manager.config.enable_verify_token_assert
         and inputs.req_all_ids_lens is None
         and not model_runner.is_draft_worker
         and batch.forward_mode.is_extend_without_speculative()
