@@ -4,11 +4,13 @@ import os
 import signal
 
 import pytest
+import torch
 
 if os.environ.get("KVCANARY_VLLM_TESTS") == "1":
     from vllm_engine.environment import ENVIRONMENT
 
     os.environ.update(ENVIRONMENT)
+    torch.cpu._is_amx_tile_supported = bool  # with AMX, vLLM packs keys in a layout that kvcanary refuses
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 else:
     collect_ignore_glob = ["*"]
