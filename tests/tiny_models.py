@@ -1,5 +1,6 @@
 """Tiny models with random weights, large enough that each token depends on the cache."""
 
+import functools
 import json
 
 import tokenizers
@@ -29,6 +30,7 @@ _KINDS = {
     "llama": ("llama", {}),
     "retrained": ("llama", {"initializer_range": 0.2}),
     "drafter": ("llama", {"num_hidden_layers": 1}),
+    "deep": ("llama", {"num_hidden_layers": 8}),
     "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
     "latent": (
         "deepseek_v2",
@@ -176,6 +178,12 @@ def _save_gemma_vision_model(folder):
     _rename_as_published(folder)
 
 
+def _save_eagle(folder, architecture):
+    """It has no weights."""
+    options = {"num_hidden_layers": 1, "draft_vocab_size": VOCABULARY, "architectures": [architecture]}
+    transformers.LlamaConfig(**_COMMON | options).save_pretrained(folder)
+
+
 def _save_adapter(folder):
     folder.mkdir()
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
@@ -206,5 +214,7 @@ class Models:
                     "vision": _save_vision_model,
                     "gemma vision": _save_gemma_vision_model,
                     "adapter": _save_adapter,
+                    "eagle": functools.partial(_save_eagle, architecture="LlamaForCausalLMEagle"),
+                    "eagle3": functools.partial(_save_eagle, architecture="LlamaForCausalLMEagle3"),
                 }[kind](folder)
         return str(folder)

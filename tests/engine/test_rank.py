@@ -3,7 +3,8 @@ import torch
 
 from kvcanary import Batch, Reason
 from kvcanary.engine._groups import Block, LayerGroup
-from kvcanary.engine._rank import Load, Prefix, RankGuard
+from kvcanary.engine._prefixes import Load, Prefix
+from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._twins import Twins
 
 SIZE, TABLE, TOKENS = 4, [5, 2, 7, 3], list(range(10, 26))

@@ -12,7 +12,8 @@ from kvcanary._report.incidents import find_incidents
 from kvcanary._report.log import read_log
 from kvcanary.engine._events import Events
 from kvcanary.engine._groups import LayerGroup
-from kvcanary.engine._rank import Load, Prefix, RankGuard
+from kvcanary.engine._prefixes import Load, Prefix
+from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._results import Findings
 from kvcanary.engine._supervisor import Supervisor
 from kvcanary.engine._twins import Twins

@@ -24,7 +24,9 @@ if ON_GPU:
     ENVIRONMENT |= {
         name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")
     }
-    OPTIONS |= {"attention_backend": "triton", "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.1}
+    ENVIRONMENT["SGLANG_FORCE_FUSED_OP_BACKEND"] = "torch"
+    # max_total_tokens bounds the cache. A small fraction would fail beside other tests' memory.
+    OPTIONS |= {"attention_backend": "triton", "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.9}
 else:
     ENVIRONMENT |= SGLANG_ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     HICACHE |= {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}

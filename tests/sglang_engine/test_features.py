@@ -1,47 +1,20 @@
 """Each feature of SGLang is seen to be used, raises no alarm, and leaves a damaged hit to be healed."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
 import torch
 
+from features import check_feature, plain_traffic
 from promises import LONGER, NEW, PAGE, PAIR, once, prompt
+from sglang_engine.environment import CORES, ON_GPU
 from sglang_engine.harness import Engine
 
 overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
-
-
-def plain_traffic(engine):
-    return [engine.generate({"hit": LONGER, **PAIR}, NEW), engine.generate(PAIR, 2)]
-
-
-def check(model, *, traffic=plain_traffic, groups=(0,), **options):
-    """Returns the guarded engine's start-up event, and its answers to the traffic."""
-
-    def damaged_hit(engine, group, damage):
-        tokens = prompt(2 * PAGE + 3, 50 + group)
-        engine.generate({"first": tokens[: 2 * PAGE + 1]}, 12)
-        if damage:
-            engine.overwrite(engine.page("first", 2 * PAGE - 1, group), group=group)
-        return engine.generate({"hit": tokens}, 4)["hit"]
-
-    with Engine(model, "off", **options) as engine:
-        expected = traffic(engine)
-        engine.flush()
-        right = [damaged_hit(engine, group, False) for group in groups]
-        engine.flush()
-        assert all(damaged_hit(engine, group, True) != right[nth] for nth, group in enumerate(groups))
-    with Engine(model, "heal", **options) as engine:
-        answers = traffic(engine)
-        assert answers == expected
-        engine.flush()
-        stats = engine.stats()
-        assert (stats.violations_found, stats.faults, stats.slots_without_history) == (0, 0, 0)
-        assert stats.slots_checked > stats.slots_recorded > 0
-        assert [damaged_hit(engine, group, True) for group in groups] == right
-        assert (engine.stats().requests_healed, engine.stats().requests_failed) == (len(groups), 0)
-        return engine.events("started")[0], answers
+only_gpu = pytest.mark.skipif(not ON_GPU, reason="SGLang has this only on a GPU")
+check = functools.partial(check_feature, Engine, first_tokens=12)
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
@@ -101,7 +74,7 @@ def test_no_radix_cache(models):
         assert engine.stats().requests_healed == 1
 
 
-@pytest.mark.parametrize("core", ["python", "rust"])
+@pytest.mark.parametrize("core", CORES)
 def test_sliding_window_pools(models, core):
     def traffic(engine):
         assert hasattr(engine.scheduler.tp_worker.model_runner.token_to_kv_pool, "swa_kv_pool")
@@ -245,3 +218,41 @@ def test_speculation(models, method, branches):
         }
     started, _ = check(models["llama"], traffic=traffic, attention_backend="triton", page_size=1, **options)
     assert started["unguarded"] == ["the drafter's layers"] * (method != "NGRAM")
+
+
+@pytest.mark.parametrize(("method", "branches"), [("EAGLE", 1), ("EAGLE3", 3)])
+def test_a_drafter_that_reads_the_targets_hidden_states(models, method, branches):
+    """Its weights are random, so it is the rejections that are followed."""
+
+    def traffic(engine):
+        drafter = engine.scheduler.draft_worker.draft_worker.draft_runner.model
+        assert type(drafter).__name__.upper().endswith(method)
+        return plain_traffic(engine)
+
+    started, _ = check(
+        models["deep"],
+        traffic=traffic,
+        attention_backend="triton",
+        page_size=1,
+        speculative_algorithm=method,
+        speculative_draft_model_path=models[method.lower()],
+        speculative_draft_load_format="dummy",
+        speculative_num_steps=2,
+        speculative_eagle_topk=branches,
+        speculative_num_draft_tokens=2 * branches + 1,
+    )
+    assert started["unguarded"] == ["the drafter's layers"]
+
+
+@only_gpu
+@pytest.mark.parametrize("phase", ["decode", "prefill"])
+def test_graphs(models, phase):
+    def traffic(engine):
+        runner = getattr(engine.scheduler.tp_worker.model_runner, f"{phase}_cuda_graph_runner")
+        with mock.patch.object(runner, "execute", wraps=runner.execute) as replay:
+            answers = plain_traffic(engine)
+        assert replay.called
+        return answers
+
+    prefill = {"disable_prefill_cuda_graph": False, "cuda_graph_bs_prefill": [2 * PAGE, 10 * PAGE]}
+    check(models["llama"], traffic=traffic, **prefill if phase == "prefill" else {})

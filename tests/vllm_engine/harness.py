@@ -141,6 +141,9 @@ class Engine:
     def abort(self, name):
         self.llm.llm_engine.abort_request([self._ids[name]], internal=True)
 
+    def flush(self):
+        assert self.llm.reset_prefix_cache()
+
     def break_guard(self):
         return mock.patch("kvcanary.engine._rank.RankGuard.begin", side_effect=ZeroDivisionError("ours"))
 

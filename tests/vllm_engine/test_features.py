@@ -1,48 +1,21 @@
 """Each feature of vLLM is seen to be used, raises no alarm, and leaves a damaged hit to be healed."""
 
 import contextlib
+import functools
 from unittest import mock
 
 import pytest
 import torch
 from PIL import Image
 
+from features import check_feature, plain_traffic
 from promises import LONGER, NEW, PAGE, PAIR, SHARED, once, prompt
 from tiny_models import IMAGE_TOKEN
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
 
 only_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this only on a GPU")
-
-
-def plain_traffic(engine):
-    return [engine.generate({"hit": LONGER, **PAIR}, NEW), engine.generate(PAIR, 2)]
-
-
-def check(model, *, traffic=plain_traffic, groups=(0,), **options):
-    """Returns the guarded engine's start-up event, and its answers to the traffic."""
-
-    def damaged_hit(engine, group, damage):
-        tokens = prompt(2 * PAGE + 3, 50 + group)
-        engine.generate({"first": tokens[: 2 * PAGE + 1]}, 3)
-        if damage:
-            engine.overwrite(engine.page("first", 2 * PAGE - 1, group), group=group)
-        return engine.generate({"hit": tokens}, 4)["hit"]
-
-    with Engine(model, "off", **options) as engine:
-        expected = traffic(engine)
-        right = [damaged_hit(engine, group, False) for group in groups]
-        assert engine.llm.reset_prefix_cache()
-        assert all(damaged_hit(engine, group, True) != right[nth] for nth, group in enumerate(groups))
-    with Engine(model, "heal", **options) as engine:
-        answers = traffic(engine)
-        assert answers == expected
-        stats = engine.stats()
-        assert (stats.violations_found, stats.faults, stats.slots_without_history) == (0, 0, 0)
-        assert stats.slots_checked > stats.slots_recorded > 0
-        assert [damaged_hit(engine, group, True) for group in groups] == right
-        assert (engine.stats().requests_healed, engine.stats().requests_failed) == (len(groups), 0)
-        return engine.events("started")[0], answers
+check = functools.partial(check_feature, Engine, first_tokens=3)
 
 
 def test_chunked_prefill_and_requests_that_share_blocks_while_they_are_written(models):
@@ -126,7 +99,7 @@ def test_a_hybrid_model_and_copies_of_blocks(models):
     started, answers = check(model, traffic=traffic, groups=[kinds.index("FullAttentionManager")], **options)
     assert answers[1]["a"].cached == PAGE + 16
     assert started["layers"] == [1, 3]
-    assert ("the recurrent state of layers 0, 2" in started["unguarded"]) == ON_GPU
+    assert started["state_layers"] == [0, 2]
 
 
 def test_blocks_that_the_kernels_split(models):

@@ -9,10 +9,7 @@ import torch
 
 from kvcanary import Batch
 from promises import PAGE, once, prompt
-from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
-
-pytestmark = pytest.mark.skipif(ON_GPU, reason="states are guarded only on a CPU")
 
 # On a CPU the answers depend on how a prompt is cut into chunks, so every run gets the same chunks.
 OPTIONS = {"max_num_batched_tokens": PAGE, "prefix_match_unit": 16}
@@ -171,7 +168,7 @@ def test_a_checkpoint_from_the_middle_of_a_prompt_is_recorded_at_its_token():
 
 def test_where_states_are_not_guarded_the_start_up_line_says_so(models):
     with (
-        mock.patch("kvcanary.integrations.vllm._states.REGION_DEVICES", ()),
+        mock.patch("kvcanary.integrations.vllm._states._KNOWN_KINDS", ()),
         Engine(models["hybrid"], "heal") as engine,
     ):
         (started,) = engine.events("started")

@@ -7,10 +7,7 @@ import torch
 from safetensors.torch import load_file
 
 from promises import Answer, prompt
-from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
-
-pytestmark = pytest.mark.skipif(ON_GPU, reason="weights are sealed only on a CPU")
 
 PROMPTS = {"a": prompt(4, 0)}
 NORM = "model.norm.weight"
@@ -102,10 +99,10 @@ def test_every_byte_is_checked_after_sleep(models):
 
 def test_where_weights_are_not_sealed_the_start_up_line_says_so(models):
     with (
-        mock.patch("kvcanary.integrations.vllm._weights.REGION_DEVICES", ()),
+        mock.patch("kvcanary.engine._weights.Seal", side_effect=ValueError("too many axes")),
         Engine(models["llama"], "heal") as engine,
     ):
-        assert engine.events("started")[0]["unguarded"] == ["weights and scales"]
+        assert engine.events("started")[0]["unguarded"] == ["weights and scales (too many axes)"]
 
 
 def test_an_adapter_raises_no_alarm(models):

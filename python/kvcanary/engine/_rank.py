@@ -19,8 +19,6 @@ from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Damage, Verdict
 from kvcanary.guard._step import Step
 
-__all__ = ["Check", "Load", "Prefix", "RankGuard"]
-
 _STEPS_BETWEEN_COUNTS = 64
 _SLOTS_PER_MOVE = 65536
 

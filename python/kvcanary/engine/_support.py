@@ -6,9 +6,6 @@ import inspect
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 
-REGION_DEVICES = ("cpu",)
-"""Where engines guard recurrent state and weights. Add "cuda" once their kernels have been proven on a GPU."""
-
 Methods = Mapping[str, Mapping[str, tuple[str, ...]]]
 """By class, the methods that are wrapped or called, each with the parameters that we pass by name or read."""
 

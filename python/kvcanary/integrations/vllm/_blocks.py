@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kvcanary.engine._groups import Block
-from kvcanary.engine._rank import Prefix
+from kvcanary.engine._prefixes import Prefix
 from kvcanary.integrations.vllm._identity import identity_of
 
 Tables = Sequence[Sequence[int]]

@@ -5,7 +5,7 @@ from typing import Any
 
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._rank import Load
+from kvcanary.engine._prefixes import Load
 from kvcanary.integrations.vllm._blocks import Blocks
 from kvcanary.integrations.vllm._identity import content_of
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvcanary.engine._rank import Prefix
+from kvcanary.engine._prefixes import Prefix
 from kvcanary.engine._report import Report, merge
 from kvcanary.integrations.vllm._blocks import Tables
 from kvcanary.integrations.vllm._worker import audit

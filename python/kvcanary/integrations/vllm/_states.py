@@ -8,7 +8,6 @@ from torch import Tensor
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 
 from kvcanary.engine._states import StateAccess, StateGroup
-from kvcanary.engine._support import REGION_DEVICES
 from kvcanary.guard._batch import Batch
 
 _KNOWN_KINDS = ("SHORT_CONV",)
@@ -19,8 +18,7 @@ def _are_followed(runner: Any, groups: Sequence[Any]) -> bool:
     """Drafts, replays, connectors and a model's own bookkeeping all write states where we do not see it."""
     config = runner.vllm_config
     return (
-        runner.device.type in REGION_DEVICES
-        and type(runner.model_state).__name__ == "MambaHybridModelState"
+        type(runner.model_state).__name__ == "MambaHybridModelState"
         and config.speculative_config is None
         and config.kv_transfer_config is None
         and not (config.cache_config.use_replayssm or config.cache_config.use_kda_recoverssm)

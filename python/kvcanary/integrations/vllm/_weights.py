@@ -7,7 +7,6 @@ from typing import Any
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._settings import Settings
-from kvcanary.engine._support import REGION_DEVICES
 from kvcanary.engine._weights import RankWeights, Selection, select
 
 _SCALES = ("_q_scale", "_k_scale", "_v_scale", "_prob_scale")
@@ -24,8 +23,6 @@ _UPDATES = (
 
 def _obstacle(runner: Any) -> str | None:
     config = runner.vllm_config
-    if runner.device.type not in REGION_DEVICES:
-        return "weights and scales"
     if config.parallel_config.enable_eplb:
         return "weights and scales, since experts are rebalanced"
     if config.offload_config.uva.cpu_offload_gb or config.offload_config.prefetch.offload_group_size:

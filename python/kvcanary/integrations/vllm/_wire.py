@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from vllm.v1.outputs import AsyncModelRunnerOutput, ModelRunnerOutput
 
-from kvcanary.engine._rank import Load
+from kvcanary.engine._prefixes import Load
 from kvcanary.engine._report import Report, merge
 
 

@@ -9,7 +9,8 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._rank import Check, Prefix, RankGuard
+from kvcanary.engine._prefixes import Prefix
+from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._twins import Twins

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
-from kvcanary.engine._rank import Check, Load, Prefix, RankGuard
+from kvcanary.engine._prefixes import Load, Prefix
+from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._twins import Twins

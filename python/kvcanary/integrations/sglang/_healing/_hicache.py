@@ -12,7 +12,7 @@ from torch import Tensor
 
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._rank import Load
+from kvcanary.engine._prefixes import Load
 from kvcanary.integrations.sglang._healing._checks import Checks
 
 Original = Callable[..., Any]
