@@ -42,6 +42,13 @@ class TestTransformers(Promises):
                 emulate_streams(patch)
             yield start
 
+    def test_6_no_token_waits_when_all_requests_reach_their_limit(self, start):
+        def turns(mode):
+            with start(mode) as engine:
+                return [answer.turns for answer in engine.generate(PAIR, NEW).values()]
+
+        assert turns("heal") == turns("off")
+
     def test_5_both_ranks_heal_a_running_request(self, start, right):
         def run(engine):
             return damaged_midway(engine, lambda page: engine.overwrite(page, rank=1), 3)

@@ -27,6 +27,8 @@ class Request:
     """How much of each the device has."""
     known_tokens: int = 0
     """How much of its history the device has."""
+    audited_after: int | None = None
+    """A forward that was foreseen to be its last, and that an audit follows."""
     allocated: dict[int, list[int]] = field(default_factory=dict)
     """By group, a table as it was before an entry changed with no merge to explain it."""
 

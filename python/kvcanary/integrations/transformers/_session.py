@@ -16,6 +16,11 @@ from kvcanary.integrations.transformers._requests import Request, Requests
 Original = Callable[..., Any]
 
 
+def _reaches_limit(request: Request) -> bool:
+    """Whether its newest forward gives the last token that it may have."""
+    return bool(request.written + 1 - len(request.state.initial_tokens) == request.state.max_new_tokens)
+
+
 class Session:
     def __init__(self, processor: Any, cache: GuardedCache) -> None:
         self._processor, self._cache, self._supervisor = processor, cache, cache.supervisor
@@ -210,6 +215,16 @@ class Session:
             add_new_tokens(batches, self._cache.groups, scheduled, inputs, has_hits)
             self._checks.add_forward(scheduled, batches)
         self._judge.counts["steps"] += 1
+        if self._processor.use_async_batching and all(map(_reaches_limit, requests)):
+            self._audit_ahead(requests)
+
+    def _audit_ahead(self, requests: list[Request]) -> None:
+        """The engine launches one more forward before it sees them end. No answer should wait for that alone."""
+        for request in requests:
+            request.audited_after = self._cache.rank.steps
+            tables = self._cache.tables(request.state.request_id)
+            self._checks.audit(request, tables, request.written, leaving=True)
+        self._checks.send_audits()
 
     def _leave(self, request_id: str) -> None:
         """A request leaves the cache. The tokens that it made stay, or have been streamed."""
@@ -231,7 +246,8 @@ class Session:
                 self._preempted.append((request, tables))
         if self._preempted is not None:
             return
-        if state is not None and state.status == self._finished:
+        is_cleared = request is not None and request.audited_after == judge.last_taken
+        if state is not None and state.status == self._finished and not is_cleared:
             judge.held[request_id] = Held(state)
         elif request_id not in judge.held:
             self._supervisor.forget(request_id)
