@@ -1,15 +1,18 @@
-"""SGLang's kernels, the system to beat: fetched into an ignored folder, never committed.
+"""SGLang's and vLLM's kernels, the systems to beat: fetched into an ignored folder, never committed.
 
-`python -m benchmarks.peer` fetches them ahead of time, for a GPU machine that has no network.
+`python -m benchmarks.peer` fetches them, and samples a model's logits, for a GPU machine that has no network.
 """
 
 import functools
+import importlib.util
 import subprocess
 import sys
 import tempfile
 import zipfile
 from pathlib import Path
+from types import ModuleType, SimpleNamespace
 from typing import Any
+from unittest import mock
 
 FOLDER = Path(__file__).resolve().parent.parent / ".peer"
 
@@ -17,9 +20,12 @@ FOLDER = Path(__file__).resolve().parent.parent / ".peer"
 _KERNELS = tuple(f"sglang/jit_kernel/{part}" for part in ("utils.py", "include/", "csrc/", "kv_canary/"))
 _INCLUDE, _RING_PLANNER = "sglang/kernels/jit/include/", "sglang/kernels/jit/csrc/deepseek_v4/c_plan.cuh"
 _TRITON = ("sglang/kernels/ops/activation/softcap.py", "sglang/srt/layers/logsumexp.py")
+# Its folders get no __init__.py, so they do not hide an installed vLLM.
+_VLLM_LOGPROBS = "vllm/v1/worker/gpu/sample/logprob.py"
 _WANTED = {
     "sglang==0.5.13": _KERNELS,
     "sglang==1.0.1": (*_TRITON, _INCLUDE, _RING_PLANNER),
+    "vllm==0.35.0": (_VLLM_LOGPROBS,),
     "apache-tvm-ffi==0.1.11": ("",),
 }
 _WHEEL_TAGS = ["--python-version=3.12"] + [f"--platform=manylinux_2_{n}_x86_64" for n in (28, 34)]
@@ -77,5 +83,30 @@ def ring_planner() -> Any:
     )
 
 
-if __name__ == "__main__":
+@functools.cache
+def vllm_logprobs() -> ModuleType:
+    """vLLM 0.35's module of logprob kernels. Its imports would need the whole engine, so they get stand-ins."""
     fetch()
+    import numpy  # noqa: F401 (what is first imported under patch.dict is forgotten after it)
+    import torch  # noqa: F401
+    import triton
+    import triton.language
+
+    stand_ins = {
+        "vllm.sampling_params": mock.Mock(),
+        "vllm.triton_utils": SimpleNamespace(triton=triton, tl=triton.language),
+        "vllm.v1.outputs": SimpleNamespace(LogprobsTensors=SimpleNamespace),
+        "vllm.v1.worker.gpu.buffer_utils": mock.Mock(),
+    }
+    spec = importlib.util.spec_from_file_location("vllm_logprob_kernels", FOLDER / _VLLM_LOGPROBS)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    with mock.patch.dict(sys.modules, stand_ins):
+        spec.loader.exec_module(module)
+    return module
+
+
+if __name__ == "__main__":
+    from benchmarks import real_logits
+
+    fetch()
+    real_logits.prepare()
