@@ -54,6 +54,15 @@ def positions(report):
     return [] if report is None else [violation.position for _, _, violation in report.violations]
 
 
+def test_a_report_is_whole_however_many_checks_have_begun_since(device):
+    toy = Toy(device)
+    toy.step(0, 11).report()
+    toy.row(9, 1).add_(1)
+    first, *_ = (toy.rank.audit([Prefix(str(n), [TABLE], 4 if n else 11)]) for n in range(200))
+    report = first.report()
+    assert (report.requests, report.blocks) == ({"0": (9, 1)}, {Block(0, 7)})
+
+
 @pytest.mark.parametrize("window", [None, 6])
 def test_an_audit_names_the_request_block_and_layer(device, window):
     toy = Toy(device, window=window)

@@ -49,6 +49,19 @@ def _spoil_row(worker, block, group):
     _pages(worker, _attention_caches(worker, group)[0], block)[-1, ..., -1, -8:] = 3e4
 
 
+def _keeping_async_scheduling():
+    """vLLM switches it off on a CPU, where it gains nothing. The order of the scheduler's calls is what we test."""
+    from vllm.platforms import current_platform
+
+    original = current_platform.check_and_update_config
+
+    def update(config):
+        original(config)
+        config.scheduler_config.async_scheduling = True
+
+    return mock.patch.object(type(current_platform), "check_and_update_config", staticmethod(update))
+
+
 class Engine:
     can_retire = True
 
@@ -75,10 +88,13 @@ class Engine:
             contextlib.nullcontext()
             if scrub
             else mock.patch("kvcanary.engine._rank._default_period", return_value=None),
+            _keeping_async_scheduling() if options.get("async_scheduling") else contextlib.nullcontext(),
         ):
             self.llm = LLM(model, **OPTIONS | defaults | options)
         self.core = self.llm.llm_engine.engine_core.engine_core
         self.scheduler = self.core.scheduler
+        if "async_scheduling" in options:
+            assert (self.core.batch_queue is not None) == options["async_scheduling"]
         self._serial, self._seeds = itertools.count(), itertools.count()
         self._ids, self._tables = {}, {}
 

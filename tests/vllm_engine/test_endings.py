@@ -1,5 +1,8 @@
 """However a request ends or gives its blocks up, what it has read is audited first."""
 
+from collections import defaultdict
+from unittest import mock
+
 import pytest
 import torch
 
@@ -92,3 +95,39 @@ def test_a_stop_string_without_a_tokenizer_leaves_the_guard_on(models):
     with Engine(models["llama"], "heal", skip_tokenizer_init=True) as engine:
         assert len(engine.generate({"b": PAIR["b"]}, 3, stop=["never"], detokenize=True)["b"].tokens) == 3
         assert engine.stats().faults == 0
+
+
+def test_data_parallel_peers_and_the_balancer_see_a_request_end_when_its_last_token_leaves(models):
+    with Engine(models["llama"], "heal", async_scheduling=True) as engine:
+        scheduler, updates = engine.scheduler, []
+        stop_token = engine.generate({"a": PAIR["a"]}, 3)["a"].tokens[-1]
+        update, scheduler.finished_req_ids_dict = scheduler.update_from_output, defaultdict(set)
+
+        def watch(*arguments):
+            outputs = update(*arguments)
+            ended = {each.request_id for out in outputs.values() for each in out.outputs if each.finished}
+            assert {name for out in outputs.values() for name in out.finished_requests or ()} == ended
+            updates.append((bool(scheduler.running), scheduler.has_unfinished_requests(), bool(ended)))
+            return outputs
+
+        with mock.patch.object(scheduler, "update_from_output", watch):
+            engine.generate({"a": PAIR["a"]}, NEW, stop_token=stop_token)
+    assert updates[-2:] == [(False, True, False), (False, False, True)]
+
+
+def test_an_abort_just_after_a_resumption_audits_the_whole_hit(models):
+    """The tokens that were in flight at its preemption are no part of it."""
+    with Engine(models["llama"], "heal", async_scheduling=True) as engine:
+        guard = engine.scheduler.kvcanary
+
+        def abort():
+            request = engine.scheduler.running[0]
+            settled = request.num_computed_tokens - request.num_in_flight_tokens
+            request.num_in_flight_tokens += 20
+            request.num_stale_output_tokens += 20
+            engine.abort("a")
+            lengths.append(guard._exits.unsent[0].prefix.length - settled)
+
+        lengths = []
+        engine.generate(PAIR, NEW, each_turn=once(engine, "a", len(PAIR["a"]) + 3, abort))
+    assert lengths == [0]

@@ -15,6 +15,11 @@ from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
 
 only_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this only on a GPU")
+EXTENSIBLE = {
+    "kv_cache_memory_bytes": None,
+    "enable_extensible_kv_cache": True,
+    "num_gpu_blocks_override": 4096,
+}
 check = functools.partial(check_feature, Engine, first_tokens=3)
 
 
@@ -207,17 +212,24 @@ def test_a_wrong_entry_in_the_workers_table(models):
 
 
 def test_sleep(models):
-    """A CPU cannot sleep, but the engine around it does all the rest. The test discards the bytes."""
-    with Engine(models["llama"], "heal") as engine:
+    """On a GPU the cache's memory is unmapped. A CPU cannot sleep, so there the test discards the bytes."""
+
+    def discard(worker):
+        if ON_GPU:
+            worker.model_runner.extensible_kv_cache.release_physical()
+            torch.cuda.synchronize()
+            worker.model_runner.extensible_kv_cache.recommit()
+        else:
+            torch._foreach_zero_(worker.model_runner.kv_caches)
+
+    with Engine(models["llama"], "heal", **EXTENSIBLE if ON_GPU else {}) as engine:
         right = engine.generate(PAIR, NEW)
         asleep = []
 
         def sleep_once():
             if not asleep and engine.computed("a") > len(PAIR["a"]) + 2:
                 engine.core.pause_scheduler("keep", clear_cache=True)
-                engine.core.collective_rpc(
-                    lambda worker: [cache.zero_() for cache in worker.model_runner.kv_caches] and None
-                )
+                engine.core.collective_rpc(discard)
                 engine.core.resume_scheduler()
                 asleep.append(True)
 
@@ -248,9 +260,4 @@ def test_pooling(models):
 
 @only_gpu
 def test_a_cache_that_grows_after_the_warm_up(models):
-    check(
-        models["llama"],
-        kv_cache_memory_bytes=None,
-        enable_extensible_kv_cache=True,
-        num_gpu_blocks_override=4096,
-    )
+    check(models["llama"], **EXTENSIBLE)

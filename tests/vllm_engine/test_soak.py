@@ -11,7 +11,7 @@ from promises import PAGE, prompt
 from vllm_engine.harness import Engine
 
 STEPS = int(os.environ.get("KVCANARY_SOAK_STEPS", "150"))
-OPTIONS = {"num_gpu_blocks_override": 14, "max_num_batched_tokens": 2 * PAGE + 8, "async_scheduling": True}
+OPTIONS = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 2 * PAGE + 8, "async_scheduling": True}
 LONGEST = 12
 # Another batch, or a recomputation, rounds differently. Answers are compared only up to their first close call.
 LEAST_MARGIN = 0.05

@@ -84,8 +84,12 @@ def test_updates_raise_no_alarm_and_the_seal_follows(models):
 
 
 def test_every_byte_is_checked_after_sleep(models):
-    """A CPU's worker ignores both calls, so the test makes the damage. No scrub would reach it in time."""
-    with mock.patch("kvcanary.engine._weights.Seal.check"), Engine(models["llama"], "heal") as engine:
+    """The memory stays where it is, and the test makes the damage. No scrub would reach it in time."""
+    with (
+        mock.patch("kvcanary.engine._weights.Seal.check"),
+        mock.patch.multiple("vllm.v1.worker.gpu_worker.Worker", sleep=mock.Mock(), wake_up=mock.Mock()),
+        Engine(models["llama"], "heal") as engine,
+    ):
         right = ask(engine)
         engine.llm.sleep()
         engine.llm.wake_up()
@@ -93,6 +97,7 @@ def test_every_byte_is_checked_after_sleep(models):
         engine.llm.sleep()
         model_of(engine).model.embed_tokens.weight.data.view(torch.int32)[300, 5] ^= 1
         engine.llm.wake_up()
+        engine.llm.collective_rpc("get_model_inspection")  # which is no update
         assert ask(engine).failed
         assert damaged(engine) == ["model.embed_tokens.weight"]
 

@@ -57,11 +57,12 @@ class Check:
         return self
 
     def report(self, *, counts: bool = False) -> Report | None:
-        """Waits for this check alone, on any thread. Most steps have nothing to report."""
+        """Once, on any thread. It waits for this check alone. Most steps have nothing to report."""
         verdicts = [step.verdict() for step in self._steps]
         reports: list[Report | None] = []
         if counts or self.step % _STEPS_BETWEEN_COUNTS == 0 or not all(verdict.ok for verdict in verdicts):
             reports.append(self._rank.report(self.step, verdicts))
+        del self._rank._reporter.names[self.step]
         if self._rank.states and self._states:
             reports.append(self._rank.states.report(self.step, self._states))
         if (weights := self._rank.weights) and ((news := weights.news()) or weights.are_damaged):
@@ -105,7 +106,7 @@ class RankGuard:
     ) -> Check:
         """Before a forward. Each group's batch has the requests in this order, and no `request_ids`."""
         self.steps += 1
-        self._reporter.name_requests(self.steps, request_ids)
+        self._reporter.names[self.steps] = request_ids
         steps = [
             guard.step(batch, audit=audit).__enter__()
             for guard, batch in zip(self.guards, batches, strict=True)

@@ -14,7 +14,6 @@ from kvcanary.engine._twins import Twins
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Damage, Stats, Verdict, Violation
 
-_STEPS_TO_KEEP_NAMES = 64
 _COUNTERS = [field.name for field in fields(Stats) if field.name != "steps"]  # the scheduler counts forwards
 
 
@@ -33,16 +32,14 @@ class Reporter:
         self.inspectors = [Inspector(group, budget) for group in groups]
         self._earlier_steps = 0
         """Those that ran before the present Guards were made."""
-        self._names: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
+        self.names: dict[int, Sequence[str]] = {}
+        """The requests of each check that is yet to report, however many have begun since."""
         self._lock = threading.Lock()
         self._counted: Counter[str] = Counter()
         self._harmless: set[tuple[int, int, int | None, int | None]] = set()
         """The group, step, request and position of each stale slot that a twin token explains."""
         self._harmed: set[tuple[int, int, int | None]] = set()
         """The group, step and request of each other violation."""
-
-    def name_requests(self, step: int, request_ids: Sequence[str]) -> None:
-        self._names[step % _STEPS_TO_KEEP_NAMES] = step, request_ids
 
     def follow_new_guards(self, steps: int) -> None:
         self._earlier_steps = steps
@@ -75,8 +72,8 @@ class Reporter:
         return step and step + self._earlier_steps
 
     def _name(self, step: int, request: int | None) -> str | None:
-        known, request_ids = self._names[step % _STEPS_TO_KEEP_NAMES]
-        return request_ids[request] if known == step and request is not None else None
+        request_ids = self.names.get(step)
+        return None if request_ids is None or request is None else request_ids[request]
 
     def _add_violations(self, index: int, violations: Sequence[Violation], report: Report) -> None:
         """They may be of a later step, which has run while this one's tokens were on their way."""
@@ -108,13 +105,10 @@ class Reporter:
     def _add_verdict(self, index: int, step: int, verdict: Verdict, report: Report) -> None:
         # A request's position is its first bad one, so if that is harmless, only its other new tokens can be bad.
         damaged = {
-            name: Damage(position, self._renumbered(last_good_step))
+            self.names[step][request]: Damage(position, self._renumbered(last_good_step))
             for request, (position, last_good_step) in verdict.requests.items()
-            if (name := self._name(step, request)) is not None
-            and (
-                (index, step, request) in self._harmed
-                or (index, step, request, position) not in self._harmless
-            )
+            if (index, step, request) in self._harmed
+            or (index, step, request, position) not in self._harmless
         }
         if verdict.requests and not damaged:
             return

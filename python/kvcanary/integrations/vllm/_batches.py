@@ -28,7 +28,9 @@ class Batches:
         self._own_history = runner.supports_mm_inputs
         if self._own_history:
             shape = self._history.shape
-            self._history = StagedWriteTensor(shape, torch.int32, self._device, uva_instead_of_gpu=True).gpu
+            self._memory = StagedWriteTensor(shape, torch.int32, self._device, uva_instead_of_gpu=True)
+            self._history = self._memory.gpu
+        self.nbytes = self._identities.nbytes + self._history.nbytes * self._own_history
         self._slots = [runner.block_tables.slot_mappings[index] for index in groups]
         self._tables = [runner.block_tables.block_tables[index].gpu for index in groups]
         self._split: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []

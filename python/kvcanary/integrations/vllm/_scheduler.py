@@ -55,6 +55,7 @@ class SchedulerGuard:
         wrap(scheduler, "_free_request", self._free)
         wrap(scheduler, "reset_prefix_cache", self._reset)
         wrap(scheduler, "shutdown", self._shutdown)
+        wrap(scheduler, "has_unfinished_requests", self._has_unfinished)
         self._connector = None
         if scheduler.connector is not None:
             self._connector = ConnectorWatch(scheduler, self._blocks, self._fuse, self._finish_audits_of)
@@ -97,6 +98,10 @@ class SchedulerGuard:
         self._fuse.run(self._finish_audits_of, None)
         return result
 
+    def _has_unfinished(self, original: Original) -> bool:
+        """One that is held may yet be recomputed, for which data-parallel peers must still be stepping."""
+        return original() or bool(self._exits.held)
+
     def _shutdown(self, original: Original) -> None:
         self._hooks.remove()
         self._count_forwards()
@@ -133,8 +138,9 @@ class SchedulerGuard:
             return
         if not goes_on:
             self._audit_due.remove(request.request_id)
-        # Tokens in flight may be drafts that are yet to be rejected.
-        if (length := request.num_computed_tokens - request.num_in_flight_tokens) > 0:
+        # Tokens in flight may be drafts that are yet to be rejected. Stale ones are from before a preemption.
+        in_flight = request.num_in_flight_tokens - request.num_stale_output_tokens
+        if (length := request.num_computed_tokens - in_flight) > 0:
             tables = self._blocks.tables(request.request_id)
             self._exits.unsent.append(Exit(request, tables, self._blocks.prefix(request, tables, length)))
 
@@ -189,6 +195,8 @@ class SchedulerGuard:
                     if output.request_id in held:
                         held[output.request_id].outputs.append((step, output))
                 of_client.outputs = [output for output in of_client.outputs if output.request_id not in held]
+                if of_client.finished_requests:  # a load balancer forgets where these run
+                    of_client.finished_requests -= held.keys()
             self._supervisor.sent([output.request_id for output in of_client.outputs], step)
         self._send_audits()
         scheduler = self._scheduler
@@ -293,5 +301,8 @@ class SchedulerGuard:
         for request, output in reversed(self._leaving):
             if request.client_index not in outputs:
                 outputs[request.client_index] = EngineCoreOutputs()
-            outputs[request.client_index].outputs.insert(0, output)
+            of_client = outputs[request.client_index]
+            of_client.outputs.insert(0, output)
+            if output.finished and self._scheduler.finished_req_ids_dict is not None:
+                of_client.finished_requests = {output.request_id, *(of_client.finished_requests or ())}
         self._leaving.clear()

@@ -10,6 +10,16 @@ from kvcanary.engine._settings import Settings, read_settings
 from kvcanary.integrations.vllm import _metrics
 from kvcanary.integrations.vllm._support import METHODS, SUPPORT, check_config, check_scheduler
 
+_READ_ONLY_CALLS = (
+    "checkpoint_prepare",
+    "checkpoint_restore",
+    "compute_weight_checksums",
+    "get_model_inspection",
+    "has_incomplete_weight_update",
+    "release_late_interaction_query_cache",
+    "synchronize_device",
+)
+
 
 def install() -> None:
     show_logs()
@@ -70,11 +80,11 @@ def _starting(original: Callable[[Any], None]) -> Callable[[Any], None]:
 
 def _unsealing(original: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(original)  # the engine's process reads a remote call's signature
-    def collective_rpc(core: Any, *args: Any, **kwargs: Any) -> Any:
+    def collective_rpc(core: Any, method: Any, *args: Any, **kwargs: Any) -> Any:
         """Trainers update weights through remote calls of their own, which may do anything."""
-        if core._kvcanary_unseal is not None:
+        if core._kvcanary_unseal is not None and method not in _READ_ONLY_CALLS:
             original(core, core._kvcanary_unseal)
-        return original(core, *args, **kwargs)
+        return original(core, method, *args, **kwargs)
 
     return collective_rpc
 

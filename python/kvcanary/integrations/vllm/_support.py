@@ -23,6 +23,7 @@ METHODS: Methods = {
         "_free_request": ("request",),
         "_update_waiting_for_remote_kv": ("request",),
         "finish_requests": (),
+        "has_unfinished_requests": (),
         "reset_prefix_cache": (),
         "shutdown": (),
     },

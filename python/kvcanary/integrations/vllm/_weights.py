@@ -65,10 +65,16 @@ def follow_weights(worker: Any, weights: RankWeights, hooks: Hooks, fuse: Fuse) 
 
         return hook
 
+    def discard(original: Callable[..., Any], tags: tuple[str, ...]) -> Any:
+        if "weights" in tags:
+            fuse.run(weights.sleep)
+        return original(tags)
+
     worker = getattr(worker, "worker", worker)  # a remote call gets a wrapper
+    hooks.wrap(worker, "discard", discard)
     for owner, names, action in (
         (worker, _UPDATES, weights.unseal),
-        (worker, ("sleep", "discard"), weights.sleep),
+        (worker, ("sleep",), weights.sleep),
         # A trainer in the engine's process calls these itself.
         (worker.model_runner, ("reload_weights",), weights.unseal),
         (worker.model_runner.get_model(), ("load_weights",), weights.unseal),

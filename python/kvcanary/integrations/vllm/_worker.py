@@ -56,7 +56,8 @@ def reserve_memory(worker: Any, settings: Settings) -> None:
     """Guards that read nothing, so that vLLM leaves room for the real ones as it sizes its cache."""
     check_runner(runner := worker.model_runner)
     weights, _, _ = seal_weights(worker, settings)
-    runner.kvcanary = _rank_guard(worker, read_caches(runner, prove=False), settings, None, weights)
+    caches = read_caches(runner, prove=False)
+    runner.kvcanary = _rank_guard(worker, caches, settings, None, weights), Batches(runner, caches.groups)
 
 
 @torch.inference_mode()
@@ -67,11 +68,11 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     caches, twins = read_caches(runner, prove=True), _twins(runner)
     weights, sealed, unsealed = seal_weights(worker, settings)
     rank = _rank_guard(worker, caches, settings, twins, weights)
-    runner.kvcanary = WorkerGuard(worker, rank, caches, Fuse(settings.mode))
+    runner.kvcanary = guard = WorkerGuard(worker, rank, caches, Fuse(settings.mode))
     unguarded = caches.unguarded + ([] if twins else ["a store that is skipped in every layer"])
     layers = sorted({layer for group in rank.groups for layer in group.layers})
     state_layers = sorted({layer for group in caches.states.values() for layer in group.layers})
-    return Coverage(list(caches.groups), layers, unguarded + unsealed, rank.nbytes, state_layers, sealed)
+    return Coverage(list(caches.groups), layers, unguarded + unsealed, guard.nbytes, state_layers, sealed)
 
 
 @torch.inference_mode()
@@ -88,6 +89,7 @@ class WorkerGuard:
     def __init__(self, worker: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
         runner = worker.model_runner
         self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
+        self.nbytes = rank.nbytes + self._batches.nbytes
         self._state_tables = StateTables(runner, list(caches.states))
         self._batch: Batch | None = None
         self._scheduled: Any = None
