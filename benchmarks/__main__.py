@@ -19,6 +19,7 @@ SUITES: dict[str, bool] = {
     "always_on": True,
     "serving": True,
     "vllm_serving": True,
+    "vllm_logprobs": True,  # after vllm_serving, whose guard must be on when vLLM first loads its plugins
     "regions": True,
     "sglang_serving": True,
     "cpu_hashing": False,
@@ -54,10 +55,8 @@ def main() -> int:
     options = parser.parse_args()
     runnable = [name for name, needs_gpu in SUITES.items() if torch.cuda.is_available() or not needs_gpu]
     if not options.suites:
-        absent = [
-            f"{engine}_serving" for engine in ("vllm", "sglang") if not importlib.util.find_spec(engine)
-        ]
-        runnable = [name for name in runnable if name not in absent]
+        absent = [engine for engine in ("vllm", "sglang") if not importlib.util.find_spec(engine)]
+        runnable = [name for name in runnable if name.partition("_")[0] not in absent]
     for name in options.suites:
         if name not in runnable:
             parser.error(f"suite {name!r} needs a GPU" if name in SUITES else f"no suite is named {name!r}")
