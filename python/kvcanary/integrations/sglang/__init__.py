@@ -3,6 +3,7 @@
 import os
 
 from kvcanary.engine._settings import read_settings
+from kvcanary.integrations._call_sites import kernels_are_enabled
 from kvcanary.integrations.sglang._canary._settings import Settings, is_enabled
 from kvcanary.integrations.sglang._stop import Stop, stop_on_failure
 
@@ -11,6 +12,11 @@ __all__ = ["register"]
 
 def register() -> None:
     """SGLang calls this once in each of its processes."""
+    with stop_on_failure("replacing its kernels", "KVCANARY_KERNELS"):
+        if kernels_are_enabled():
+            from kvcanary.integrations.sglang._kernels._install import install as install_kernels
+
+            install_kernels()
     with stop_on_failure("reading its settings"):
         canary = Settings.read(os.environ) if is_enabled(os.environ) else None
     with stop_on_failure("reading its settings", "KVCANARY"):
