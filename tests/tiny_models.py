@@ -28,6 +28,7 @@ _ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full
 _KINDS = {
     "llama": ("llama", {}),
     "retrained": ("llama", {"initializer_range": 0.2}),
+    "capped": ("llama", {"vocab_size": 5000, "head_dim": 128, "final_logit_softcapping": 30.0}),
     "drafter": ("llama", {"num_hidden_layers": 1}),
     "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
     "latent": (
