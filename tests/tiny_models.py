@@ -1,5 +1,6 @@
 """Tiny models with random weights, large enough that each token depends on the cache."""
 
+import functools
 import json
 
 import tokenizers
@@ -30,6 +31,7 @@ _KINDS = {
     "retrained": ("llama", {"initializer_range": 0.2}),
     "capped": ("llama", {"vocab_size": 5000, "head_dim": 128, "final_logit_softcapping": 30.0}),
     "drafter": ("llama", {"num_hidden_layers": 1}),
+    "deep": ("llama", {"num_hidden_layers": 8}),
     "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
     "latent": (
         "deepseek_v2",
@@ -177,6 +179,12 @@ def _save_gemma_vision_model(folder):
     _rename_as_published(folder)
 
 
+def _save_eagle(folder, architecture):
+    """It has no weights."""
+    options = {"num_hidden_layers": 1, "draft_vocab_size": VOCABULARY, "architectures": [architecture]}
+    transformers.LlamaConfig(**_COMMON | options).save_pretrained(folder)
+
+
 def _save_adapter(folder):
     folder.mkdir()
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
@@ -207,5 +215,7 @@ class Models:
                     "vision": _save_vision_model,
                     "gemma vision": _save_gemma_vision_model,
                     "adapter": _save_adapter,
+                    "eagle": functools.partial(_save_eagle, architecture="LlamaForCausalLMEagle"),
+                    "eagle3": functools.partial(_save_eagle, architecture="LlamaForCausalLMEagle3"),
                 }[kind](folder)
         return str(folder)
