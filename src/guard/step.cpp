@@ -77,7 +77,9 @@ void end_step(Step& step, bool forward_ran, const Device& device) {
     const SlotCalls<decltype(callers)> calls = {forked(step, callers), guard.state};
     step.go_first(device.stream);
     forward_ran ? run_batch(calls.backend, guard, step.call, kBytesAfter) : calls.abandon_step();
-    if (device.kind == DeviceKind::kCpu) calls.publish_stats();
+    // An engine audits a request as it ends, and may then idle with no further call to bring the counts.
+    const bool only_audits = step.call.audited && step.call.batch.num_tokens == 0;
+    if (device.kind == DeviceKind::kCpu || only_audits) calls.publish_stats();
     step.seal();
   });
   step.stage = forward_ran ? Stage::kEnded : Stage::kForwardFailed;

@@ -54,6 +54,13 @@ def positions(report):
     return [] if report is None else [violation.position for _, _, violation in report.violations]
 
 
+def test_an_audit_brings_the_counts_up_to_date(device):
+    toy = Toy(device)
+    toy.step(0, 11).report()
+    counts = toy.rank.audit([Prefix("a", [TABLE], 11)]).report(counts=True).counts
+    assert (counts["slots_recorded"], counts["slots_checked"]) == (11, 11)
+
+
 def test_a_report_is_whole_however_many_checks_have_begun_since(device):
     toy = Toy(device)
     toy.step(0, 11).report()

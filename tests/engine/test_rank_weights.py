@@ -7,25 +7,29 @@ from kvcanary.engine._results import Findings
 from kvcanary.engine._tally import Tally, is_unfit
 from kvcanary.engine._weights import RankWeights, select
 
-CPU = torch.device("cpu")
-
 
 @pytest.fixture
-def model():
+def model(device):
     model = torch.nn.Linear(512, 512).requires_grad_(False)
     model.packed = torch.nn.Parameter(torch.empty(0))
     model.workspace = torch.nn.Parameter(torch.zeros(4))
     model.register_buffer("scale", torch.tensor(0.5))
     model.register_buffer("rotary", torch.ones(4))
-    return model
+    return model.to(device)
 
 
 def sealed(model, period="auto"):
-    return RankWeights(lambda: select(model, CPU, ["scale"]).tensors, 3, period)
+    return RankWeights(lambda: select(model, model.bias.device, ["scale"]).tensors, 3, period)
+
+
+def forward(weights):
+    weights.begin()
+    weights.end()
+    torch.zeros(1, device=weights._seal._device).item()  # as the step's verdict waits for this stream
 
 
 def test_only_what_cannot_change_is_sealed(model):
-    tensors, left_out = select(model, CPU, ["scale"])
+    tensors, left_out = select(model, model.bias.device, ["scale"])
     assert (list(tensors), left_out) == (["weight", "bias", "scale"], 1)
 
 
@@ -34,7 +38,7 @@ def test_a_bit_is_found_within_the_period_and_told_once(model):
     model.weight.view(torch.int32)[400, 7] ^= 1
     for _ in range(3):
         for _ in range(8):
-            weights.check()
+            forward(weights)
         news.append(weights.news())
     assert (news[0].rank, news[0].sources, news[1:]) == (3, ["weight"], [None, None])
     assert weights.are_damaged
@@ -45,12 +49,12 @@ def test_weights_that_sleep_has_discarded_may_be_replaced(model):
     weights.sleep()
     model.weight.zero_()
     weights.unseal()
-    model.weight = torch.nn.Parameter(torch.ones(4, 4), requires_grad=False)
-    weights.check()
-    weights.check()
+    model.weight = torch.nn.Parameter(model.bias.new_ones(4, 4), requires_grad=False)
+    forward(weights)
+    forward(weights)
     assert weights.news() is None
     model.weight[0, 0] = 2
-    weights.check()
+    forward(weights)
     assert weights.news().sources == ["weight"]
 
 

@@ -1,5 +1,7 @@
 """However a request ends or gives its slots up, what it has read is audited first."""
 
+import importlib.metadata
+
 import pytest
 import torch
 
@@ -83,6 +85,7 @@ def test_the_logprobs_of_a_prompt_come_once_and_right_after_a_damaged_hit(models
 
 
 @overlaps
+@pytest.mark.skipif(not any(importlib.metadata.distributions(name="xgrammar")), reason="needs xgrammar")
 @pytest.mark.parametrize("when", ["midway", "at the last token"])
 def test_tokens_are_taken_back_from_a_grammar(models, overlap, when):
     grammar = {"regex": "(<1[0-9]+><2[0-9]+>)+"}

@@ -57,6 +57,10 @@ def test_sliding_windows(models):
 
 def test_latent_attention(models):
     """On a CPU it has no prefix cache, and its answers depend on how tokens are batched, guarded or not."""
+    import vllm._custom_ops  # noqa: F401
+
+    if ON_GPU and not hasattr(torch.ops._C_cache_ops, "concat_and_cache_mla"):
+        pytest.skip("needs vLLM's compiled operators")
 
     def serve(engine, tokens, count, damage=False):
         fault = once(engine, "a", len(tokens) + 2, lambda: damage and engine.overwrite(engine.page("a", 0)))

@@ -8,10 +8,17 @@ from collections import Counter
 import pytest
 
 from promises import PAGE, prompt
+from vllm_engine.environment import ON_GPU
+from vllm_engine.environment import OPTIONS as COMMON
 from vllm_engine.harness import Engine
 
 STEPS = int(os.environ.get("KVCANARY_SOAK_STEPS", "150"))
 OPTIONS = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 2 * PAGE + 8, "async_scheduling": True}
+if ON_GPU:  # graphs for the steps with a prefill too, which are most
+    OPTIONS["compilation_config"] = COMMON["compilation_config"] | {
+        "cudagraph_mode": "FULL",
+        "cudagraph_capture_sizes": [4, 8, 24, 48, OPTIONS["max_num_batched_tokens"]],
+    }
 LONGEST = 12
 # Another batch, or a recomputation, rounds differently. Answers are compared only up to their first close call.
 LEAST_MARGIN = 0.05

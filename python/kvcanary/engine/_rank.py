@@ -62,7 +62,7 @@ class Check:
         reports: list[Report | None] = []
         if counts or self.step % _STEPS_BETWEEN_COUNTS == 0 or not all(verdict.ok for verdict in verdicts):
             reports.append(self._rank.report(self.step, verdicts))
-        del self._rank._reporter.names[self.step]
+        self._rank._reporter.retire(self.step)
         if self._rank.states and self._states:
             reports.append(self._rank.states.report(self.step, self._states))
         if (weights := self._rank.weights) and ((news := weights.news()) or weights.are_damaged):

@@ -1,7 +1,7 @@
 """From what one rank's Guards have found to a Report in the engine's terms."""
 
 import threading
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence
 from dataclasses import fields, replace
 
@@ -14,6 +14,7 @@ from kvcanary.engine._twins import Twins
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Damage, Stats, Verdict, Violation
 
+_REPORTED_TO_KEEP = 256
 _COUNTERS = [field.name for field in fields(Stats) if field.name != "steps"]  # the scheduler counts forwards
 
 
@@ -33,13 +34,20 @@ class Reporter:
         self._earlier_steps = 0
         """Those that ran before the present Guards were made."""
         self.names: dict[int, Sequence[str]] = {}
-        """The requests of each check that is yet to report, however many have begun since."""
+        """The requests of each check that is yet to report, however many have begun since, and of recent ones."""
+        self._reported: deque[int] = deque()
         self._lock = threading.Lock()
         self._counted: Counter[str] = Counter()
         self._harmless: set[tuple[int, int, int | None, int | None]] = set()
         """The group, step, request and position of each stale slot that a twin token explains."""
         self._harmed: set[tuple[int, int, int | None]] = set()
         """The group, step and request of each other violation."""
+
+    def retire(self, step: int) -> None:
+        """It has reported. A GPU may still log a repeat of its findings under its number."""
+        self._reported.append(step)
+        if len(self._reported) > _REPORTED_TO_KEEP:
+            del self.names[self._reported.popleft()]
 
     def follow_new_guards(self, steps: int) -> None:
         self._earlier_steps = steps

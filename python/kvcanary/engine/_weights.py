@@ -9,6 +9,7 @@ from torch import Tensor
 from kvcanary.engine._inspector import place_of
 from kvcanary.engine._report import BadWeights
 from kvcanary.engine._settings import ScrubPeriod
+from kvcanary.engine._side_stream import SideStream
 from kvcanary.guard._results import Violation
 from kvcanary.regions._seal import Seal
 
@@ -48,7 +49,9 @@ class RankWeights:
         self._find, self._rank = find, rank
         self._period = scrub_period if isinstance(scrub_period, int) else _DEFAULT_PERIOD
         self._seal: Seal | None = self._new_seal()
-        self._place, self.nbytes = place_of(self._seal._device, 0), self._seal.nbytes
+        device = self._seal._device
+        self._place, self.nbytes = place_of(device, 0), self._seal.nbytes
+        self._beside = SideStream(device)
         self._has_slept = False
         self._damaged: set[str] = set()
         self._untold: list[str] = []
@@ -58,14 +61,20 @@ class RankWeights:
         """For good: nothing shows that an update has rewritten the very bytes that were bad."""
         return bool(self._damaged)
 
-    def check(self) -> None:
-        """After each forward."""
+    def begin(self) -> None:
+        """Before each forward. Nothing writes to weights, so on a GPU the step's share is hashed beside it."""
+        if self._seal is None or self._has_slept:
+            return
+        with self._beside:
+            self._seal.check()
+
+    def end(self) -> None:
+        """After each forward, and before the step whose verdict is to wait for this."""
+        self._beside.join()
         if self._seal is None:
             self._seal = self._new_seal()
         elif self._has_slept:
             self._seal.audit()
-        else:
-            self._seal.check()
         self._has_slept = False
 
     def sleep(self) -> None:

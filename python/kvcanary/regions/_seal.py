@@ -37,7 +37,7 @@ class Seal(Watcher):
         self._native = _native.Seal(self._as_hashed(self._views), scrub_period, allocate)
         self._indices = {name: index for index, name in enumerate(tensors)}
         self._tensors = list(tensors.values())
-        self._addresses = _native.addresses(self._tensors)
+        self._note_addresses()
         self._device = self._tensors[0].device
 
     def check(self) -> None:
@@ -90,8 +90,13 @@ class Seal(Watcher):
         ordered = zip(views.items(), self._orders, strict=True)
         return {name: with_two_axes(view.permute(order)) for (name, view), order in ordered}
 
+    def _note_addresses(self) -> None:
+        """Of our views too: if their storage is freed, a tensor that replaces one may get its very address."""
+        self._watched = [*self._tensors, *self._views.values()]
+        self._addresses = _native.addresses(self._watched)
+
     def _follow_moves(self) -> None:
-        if _native.addresses(self._tensors) != self._addresses:
+        if _native.addresses(self._watched) != self._addresses:
             self._adopt(self._tensors)
 
     def _adopt(self, tensors: list[Tensor]) -> None:
@@ -101,7 +106,8 @@ class Seal(Watcher):
                 was, now = (f"{each.dtype} {list(each.shape)} on {each.device}" for each in (old, view))
                 raise ValueError(f"tensor {name!r}: expected {was}, as it was sealed, got {now}")
         self._native.move(self._as_hashed(views))
-        self._views, self._tensors, self._addresses = views, tensors, _native.addresses(tensors)
+        self._views, self._tensors = views, tensors
+        self._note_addresses()
 
     def _decode(self, entries: list[Entry]) -> list[Violation]:
         """The native log has a tensor's index in place of a slot."""

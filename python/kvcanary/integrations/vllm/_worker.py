@@ -189,6 +189,8 @@ class WorkerGuard:
                 scheduled.scheduled_new_reqs, scheduled.kvcanary.arrivals, inputs.req_ids
             )
         batches = self._batches.describe(inputs)
+        if self.rank.weights:
+            self.rank.weights.begin()
         self._open, self._batch = self.rank.begin(inputs.req_ids, batches, hits), batches[0]
 
     def _verify_states(self, metadata: Any) -> None:
@@ -209,7 +211,7 @@ class WorkerGuard:
                 self._begin()
         if self._open is not None:
             if self.rank.weights:  # first, so that the step's verdict waits for it
-                self.rank.weights.check()
+                self.rank.weights.end()
             self._unjoined = self._open.end()
             self._unreported.append(self._open)
         if self.rank.steps != orders.step:
