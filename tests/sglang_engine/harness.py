@@ -11,11 +11,12 @@ from array import array
 from pathlib import Path
 from unittest import mock
 
+import torch
 import zmq
 
 from promises import PAGE, Answer
 from sglang_engine import rank
-from sglang_engine.environment import CORES, OPTIONS
+from sglang_engine.environment import CORES, ON_GPU, OPTIONS
 from sglang_engine.rank import overwrite
 from sglang_engine.without_a_gpu import stand_ins
 
@@ -113,10 +114,17 @@ class Engine:
         )
         for sender in (channels.send_to_tokenizer, channels.send_to_detokenizer):
             sender.send_output = lambda output, *_: self._outbox.append(output)
-        stack.enter_context(mock.patch.object(type(self.scheduler), "send_control_output"))
+        self._replies = stack.enter_context(mock.patch.object(type(self.scheduler), "send_control_output"))
 
     def send(self, message):
         self._inbox.append(message)
+
+    def call(self, message):
+        """Returns the scheduler's reply to a control message."""
+        self._replies.reset_mock()
+        self.send(message)
+        self.step()
+        return self._replies.call_args.args[0]
 
     def turn(self):
         """Returns what the scheduler has sent."""
@@ -125,12 +133,17 @@ class Engine:
         sent, self._outbox = self._outbox, []
         return sent
 
+    def synchronize(self):
+        """A test's writes are on a stream of their own."""
+        if ON_GPU:
+            torch.cuda.synchronize()
+
     def rest(self, turns=3):
         """While it is idle, SGLang checks that no slot has been lost."""
         for _ in range(turns):
             self.turn()
 
-    def submit(self, name, tokens, new_tokens, *, extras=None, **sampling):
+    def submit(self, name, tokens, new_tokens, *, extras=None, rid=None, **sampling):
         from sglang.srt.managers.io_struct import TokenizedGenerateReqInput
         from sglang.srt.sampling.sampling_params import SamplingParams
 
@@ -140,7 +153,7 @@ class Engine:
             ("input_text", "input_embeds", "mm_inputs", "token_type_ids", "token_ids_logprob")
         )
         fields |= {"return_logprob": False, "logprob_start_len": -1, "top_logprobs_num": 0, "stream": True}
-        self._ids[name] = rid = f"{next(self._serial)}/{name}"
+        self._ids[name] = rid = f"{rid or next(self._serial)}/{name}"
         self.send(
             TokenizedGenerateReqInput(
                 rid=rid, input_ids=array("q", tokens), sampling_params=parameters, **fields | (extras or {})

@@ -15,6 +15,7 @@ from sglang_engine.harness import Engine
 overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
 only_gpu = pytest.mark.skipif(not ON_GPU, reason="SGLang has this only on a GPU")
 check = functools.partial(check_feature, Engine, first_tokens=12)
+DRAFTER = {"the drafter's layers", "the drafter's weights"}
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
@@ -217,7 +218,7 @@ def test_speculation(models, method, branches):
             "speculative_eagle_topk": branches,
         }
     started, _ = check(models["llama"], traffic=traffic, attention_backend="triton", page_size=1, **options)
-    assert started["unguarded"] == ["the drafter's layers"] * (method != "NGRAM")
+    assert set(started["unguarded"]) & DRAFTER == (set() if method == "NGRAM" else DRAFTER)
 
 
 @pytest.mark.parametrize(("method", "branches"), [("EAGLE", 1), ("EAGLE3", 3)])
@@ -241,7 +242,7 @@ def test_a_drafter_that_reads_the_targets_hidden_states(models, method, branches
         speculative_eagle_topk=branches,
         speculative_num_draft_tokens=2 * branches + 1,
     )
-    assert started["unguarded"] == ["the drafter's layers"]
+    assert set(started["unguarded"]) > DRAFTER
 
 
 @only_gpu

@@ -10,7 +10,7 @@ import time
 import httpx
 import pytest
 
-from engines.plugins.inject import FAULTS
+from engines.plugins.inject import FAULTS, WEIGHTS
 from engines.servers import ServerDidNotStart, engines_folder, sglang_server
 
 pytestmark = pytest.mark.skipif(
@@ -26,7 +26,7 @@ OTHER_FACTS = (
 
 class Client:
     def __init__(self, server, switch):
-        self.server, self._switch = server, switch
+        self.server, self.switch = server, switch
 
     def ask(self, facts=FACTS, *, stream=False, tokens=10):
         """The text, or the error's status."""
@@ -61,9 +61,9 @@ class Client:
         for facts in (OTHER_FACTS, FACTS):
             self.ask(facts, tokens=1)
         before = self.server.log().count(alarm)
-        self._switch.write_text(fault)
+        self.switch.write_text(fault)
         answer = self.ask(**options)
-        assert not self._switch.exists()
+        assert not self.switch.exists()
         return answer, self.server.log().count(alarm) > before
 
 
@@ -128,6 +128,23 @@ def test_the_mode_fail_ends_the_request_and_the_server_stays_up(serve, unguarded
         for stream in (False, True):
             assert client.ask_after("overwritten pages", "failing request", stream=stream) == (500, True)
             assert client.ask(stream=stream) == unguarded[0]
+
+
+def test_damaged_weights_fail_the_health_check(serve):
+    """The check's own request finds them."""
+    with serve(KVCANARY="heal", KVCANARY_SCRUB_PERIOD="1") as client:
+
+        def statuses():
+            paths = ("health", "health_generate", "ready")
+            urls = (f"{client.server.url}/{path}" for path in paths)
+            return [httpx.get(url, timeout=60, trust_env=False).status_code for url in urls]
+
+        assert client.ask_after("overwritten pages", "healing request")[1]
+        assert statuses() == [200] * 3
+        client.switch.write_text(WEIGHTS)
+        assert statuses() == [503] * 3
+        assert (client.ask(), client.ask(stream=True)) == (500, 500)
+        assert client.server.log().count("corrupt weights: on rank 0, 'model.norm.weight'") == 1
 
 
 def test_both_switches_stop_the_server(serve):

@@ -73,6 +73,6 @@ def stand_ins(options):
     with contextlib.ExitStack() as stack:
         for target, value in values.items():
             stack.enter_context(mock.patch(target, value, create=True))
-        if "lora_paths" in options or "speculative_algorithm" in options:
+        if options.keys() & {"lora_backend", "speculative_algorithm"}:
             stack.enter_context(_Unpinned())
         yield

@@ -56,7 +56,7 @@ class Supervisor:
         """Steps that were in flight when a request was healed or failed find the same damage again."""
         self._strikes: Counter[Block] = Counter()
         self._last_strike: dict[Block, int] = {}
-        self._weights_are_damaged = False
+        self.weights_are_damaged = False
 
     def admit(self, request_id: str, step: int, inherited: int) -> None:
         """A request starts or resumes in this step."""
@@ -101,7 +101,7 @@ class Supervisor:
         self.events.damage(told, report.evidence)
         self.findings.report(violations, last=False)
         for bad in report.weights:
-            self._weights_are_damaged = True
+            self.weights_are_damaged = True
             self.events.weights_damaged(bad, terms.step(report.step))
         if self.mode == "raise" and report.weights:
             raise RuntimeError(f"corrupt weights: {report.weights[0].sources[0]!r} has changed")
@@ -158,7 +158,7 @@ class Supervisor:
         progress.hits += 1
         decision.trusted_through[request_id] = trusted = max(damage.last_good_step, progress.audited_through)
         name, told = terms.name(request_id), Damage(damage.position, terms.step(damage.last_good_step))
-        if self._weights_are_damaged:
+        if self.weights_are_damaged:
             obstacle = "the weights that compute it are damaged"
         elif self.mode == "fail":
             obstacle = "the mode is fail"

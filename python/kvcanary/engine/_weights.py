@@ -1,6 +1,6 @@
 """One rank's weights and scales: which are sealed, and a Seal that follows updates and sleep."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import NamedTuple
 
 import torch
@@ -73,13 +73,19 @@ class RankWeights:
         self._beside.join()
         if self._seal is None:
             self._seal = self._new_seal()
+            self._has_slept = False
         elif self._has_slept:
-            self._seal.audit()
-        self._has_slept = False
+            self.wake_up()
 
     def sleep(self) -> None:
-        """Their memory may be unmapped from now on. Only the next forward shows that all of it is back."""
+        """Their memory may be unmapped from now on. The next forward shows that all of it is back."""
         self._has_slept = True
+
+    def wake_up(self) -> None:
+        """For an engine that says when all of their memory is back, with the bytes that it had."""
+        if self._seal is not None and self._has_slept:
+            self._seal.audit()
+        self._has_slept = False
 
     def unseal(self) -> None:
         """Before anything that may change them on purpose. They are sealed again after the next forward."""
@@ -102,3 +108,31 @@ class RankWeights:
         names = {name for violation in violations for name in violation.sources} - self._damaged
         self._untold += sorted(names)
         self._damaged |= names
+
+
+class Sealed(NamedTuple):
+    weights: RankWeights | None
+    tensors: int
+    unguarded: list[str]
+
+
+def seal(
+    find: Callable[[], Selection],
+    rank: int,
+    scrub_period: ScrubPeriod,
+    obstacle: str | None,
+    others: Sequence[str],
+) -> Sealed:
+    """Nothing is sealed if there is an `obstacle`. `others` names the weights that `find` does not look at."""
+    if obstacle:
+        return Sealed(None, 0, [f"weights and scales, since {obstacle}"])
+    tensors, left_out = find()
+    try:
+        weights = RankWeights(lambda: find().tensors, rank, scrub_period)
+    except (TypeError, ValueError) as error:
+        # A tensor that no Seal takes is no reason to leave the cache unguarded.
+        return Sealed(None, 0, [f"weights and scales ({error})"])
+    unguarded = ["buffers other than the cache's scales"]
+    if left_out:
+        unguarded.append(f"{left_out} weights that kernels keep in a form of their own")
+    return Sealed(weights, len(tensors), [*unguarded, *others])

@@ -1,4 +1,4 @@
-"""Damages what the next cache hit reads, once. Write a key of FAULTS to the file that INJECT_FILE names."""
+"""Damages what the next cache hit reads, once. Write a key of FAULTS, or WEIGHTS, to the file that INJECT_FILE names."""
 
 import os
 from pathlib import Path
@@ -7,6 +7,7 @@ import torch
 from sglang.srt.plugins.hook_registry import HookRegistry, HookType
 
 LAYER = 17
+WEIGHTS = "weights"
 _prompts = []
 """The tokens and slots of each request so far."""
 
@@ -57,6 +58,18 @@ def _after_preparing(_, batch, *__, **___):
             switch.unlink()
 
 
+@torch.inference_mode()
+def _before_forward(runner):
+    switch = Path(os.environ["INJECT_FILE"])
+    if switch.exists() and switch.read_text() == WEIGHTS:
+        runner.model.model.norm.weight.neg_()
+        switch.unlink()
+
+
 def register():
+    target = "sglang.srt.managers.tp_worker.TpModelWorker.forward_batch_generation"
+    HookRegistry.register(
+        target, lambda worker, *_, **__: _before_forward(worker.model_runner), HookType.BEFORE
+    )
     target = "sglang.srt.managers.schedule_batch.ScheduleBatch.prepare_for_extend"
     HookRegistry.register(target, _after_preparing, HookType.AFTER)

@@ -14,8 +14,10 @@ from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._twins import Twins
+from kvcanary.engine._weights import RankWeights
 from kvcanary.integrations.sglang._healing._batches import Batches
 from kvcanary.integrations.sglang._healing._caches import read_caches
+from kvcanary.integrations.sglang._healing._weights import WeightUpdates, seal_weights
 
 _TABLE_CELLS_PER_AUDIT = 2**24
 
@@ -61,12 +63,17 @@ class Checks:
         self._scheduler, self._table = scheduler, scheduler.req_to_token_pool.req_to_token
         self.caches, twins = read_caches(scheduler), _twins(scheduler)
         groups = [cache.group for cache in self.caches]
-        self.rank = RankGuard(groups, rank=rank, scrub_period=settings.scrub_period, twins=twins)
+        weights, self.sealed, unsealed = seal_weights(scheduler, settings, rank, self._table.device)
+        self.rank = RankGuard(
+            groups, rank=rank, scrub_period=settings.scrub_period, twins=twins, weights=weights
+        )
+        self.updates = weights and WeightUpdates(scheduler.weight_updater, weights, self.in_turn)
         self.batches = Batches(scheduler, self.caches)
         self.nbytes = self.rank.nbytes + self.batches.nbytes
         self.unguarded = [] if twins else ["a store that is skipped in every layer"]
         if scheduler.draft_worker is not None and not scheduler.spec_algorithm.is_ngram():
             self.unguarded.insert(0, "the drafter's layers")
+        self.unguarded += unsealed
         self._on_gpu = self.rank.device.type == "cuda"
         if self._on_gpu:
             torch.cuda.synchronize(self.rank.device)
@@ -80,6 +87,8 @@ class Checks:
         self._open: Check | None = None
         self._unjoined: Check | None = None
         self._is_fenced = True
+        self._weights: RankWeights | None = None
+        """If the open step checks them."""
 
     def holdings(self) -> Iterator[Holding]:
         """All that wait for an audit, or for its result."""
@@ -111,6 +120,9 @@ class Checks:
         if arrivals:
             self.batches.admit(arrivals)
         self._described = self.batches.names(batch), self.batches.describe(inputs), None
+        self._weights = self.rank.weights if self.updates and self.updates.are_checked_in(batch) else None
+        if self._weights:
+            self._weights.begin()
         self._open = None if self.loads else self.rank.begin(*self._described)
 
     def end(self) -> None:
@@ -118,6 +130,8 @@ class Checks:
             self._pending += [(self.rank.adopt(load), (), False) for load in self.loads]
             self.loads.clear()
             self._open = self.rank.begin(*self._described)
+        if self._weights:  # first, so that the step's verdict waits for it
+            self._weights.end()
         self._unjoined, self._open = self._open.end(), None
         self._pending.append((self._unjoined, (), False))
         self._is_fenced = False

@@ -87,7 +87,9 @@ class Healer:
         for name in decision.heal:
             self._requests.recompute(holdings[name][-1].request, unprocessed)
         for name, cause in decision.fail.items():
-            self._requests.fail(holdings[name][-1].request, cause)
+            self._requests.fail(
+                holdings[name][-1].request, cause, is_unfit=self._supervisor.weights_are_damaged
+            )
         bad = {block.id for block in decision.evict if block.pool == NODES} | swept
         gone_to_host = any(
             each.published > position

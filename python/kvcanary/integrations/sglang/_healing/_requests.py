@@ -10,6 +10,8 @@ from sglang.srt.managers.req import LOAD_BACK_REFUSAL_LIMIT
 from sglang.srt.managers.req_types import FINISH_ABORT
 from sglang.srt.mem_cache.common import release_kv_cache
 
+from kvcanary.integrations.sglang._healing._health import UNFIT
+
 _OUTPUT_LOGPROBS = [
     f"output_{kind}_logprobs_{part}" for kind in ("token", "top", "token_ids") for part in ("val", "idx")
 ]
@@ -98,11 +100,12 @@ class Requests:
         """For one whose bad nodes cannot be evicted, since others have locked them."""
         request.load_back_refusals, request.skip_radix_cache_insert = LOAD_BACK_REFUSAL_LIMIT, True
 
-    def fail(self, request: Any, cause: str) -> None:
+    def fail(self, request: Any, cause: str, *, is_unfit: bool) -> None:
         if request in self._retracted:
             self._retracted.remove(request)
         self._retract(request)
-        reason = FINISH_ABORT(f"kvcanary: {cause}", HTTPStatus.INTERNAL_SERVER_ERROR, "InternalServerError")
+        kind = UNFIT if is_unfit else "InternalServerError"
+        reason = FINISH_ABORT(f"kvcanary: {cause}", HTTPStatus.INTERNAL_SERVER_ERROR, kind)
         self._retirer.abort_retracted(request, reason=reason)
 
     def abort(self, order: Any) -> None:

@@ -19,6 +19,7 @@ from kvcanary.integrations.sglang._healing._healer import Healer
 from kvcanary.integrations.sglang._healing._hicache import HiCache
 from kvcanary.integrations.sglang._healing._ranks import Ranks
 from kvcanary.integrations.sglang._healing._requests import Requests
+from kvcanary.integrations.sglang._healing._slotted import wrap_slotted
 from kvcanary.integrations.sglang._healing._sweep import Sweep
 from kvcanary.integrations.sglang._healing._tree import Tree
 
@@ -38,15 +39,6 @@ class _Launch:
     after: int
     """The last check before its own."""
     step: int = 0
-
-
-def _wrap_slotted(owner: Any, name: str, hook: Callable[..., Any]) -> None:
-    """As `Hooks.wrap`, for an object that takes no new attributes."""
-    original = getattr(owner, name)
-    members: dict[str, Any] = {name: staticmethod(functools.partial(hook, original))}
-    if not hasattr(owner, "__struct_fields__"):  # msgspec declares the slots itself
-        members["__slots__"] = ()
-    owner.__class__ = type(type(owner).__name__, (type(owner),), members)
 
 
 class SchedulerGuard:
@@ -73,6 +65,8 @@ class SchedulerGuard:
         hooks.wrap(scheduler, "pause_generation", self._pause)
         hooks.wrap(scheduler, "abort_request", self._abort)
         hooks.wrap(scheduler, "release_host_resources", self._shutdown)
+        if checks.updates is not None:
+            checks.updates.hook(self._fuse)
         # The dispatcher has bound the methods above before we could wrap them.
         scheduler.init_request_dispatcher()
         hooks.wrap(scheduler.tp_worker.model_runner, "forward", self._forward)
@@ -85,8 +79,8 @@ class SchedulerGuard:
         hooks.wrap(tree, "reset", self._reset)
         for index, cache in enumerate(checks.caches):
             hooks.wrap(cache.pool, "move_kv_cache", functools.partial(self._move, index))
-        _wrap_slotted(scheduler.output_streamer, "stream_output", self._stream)
-        _wrap_slotted(scheduler.beam_coordinator, "_free_member_rows", self._end_beams)
+        wrap_slotted(scheduler.output_streamer, {"stream_output": self._stream})
+        wrap_slotted(scheduler.beam_coordinator, {"_free_member_rows": self._end_beams})
 
     def _run_batch(self, original: Original, batch: Any, *args: Any, **kwargs: Any) -> Any:
         self._fuse.run(self._before_launch, batch)

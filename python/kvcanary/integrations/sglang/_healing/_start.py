@@ -1,4 +1,4 @@
-"""Start-up. Two classes are patched; all else is hooked on each scheduler's own objects."""
+"""Start-up. Three classes are patched; all else is hooked on each scheduler's own objects."""
 
 import functools
 from collections.abc import Callable
@@ -6,6 +6,7 @@ from typing import Any
 
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._settings import Settings, read_settings
+from kvcanary.integrations.sglang._healing._health import hook_front_end
 from kvcanary.integrations.sglang._healing._support import (
     HISTORY_SHARE,
     METHODS,
@@ -30,6 +31,7 @@ def install() -> None:
         Scheduler.kvcanary = None
         Scheduler.__init__ = _starting(Scheduler.__init__)
         KVCacheConfigurator.config_from_budget = _leaving_room(KVCacheConfigurator.config_from_budget)
+        hook_front_end()
 
 
 def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
@@ -79,6 +81,6 @@ def _start(scheduler: Any, settings: Settings) -> None:
     if scheduler.enable_hicache_storage:
         unguarded.append("pages on their way through HiCache's storage, which are taken as they come")
     layers = [layer for group in checks.rank.groups for layer in group.layers]
-    events.started(settings.mode, layers, unguarded, checks.nbytes, ranks.count)
+    events.started(settings.mode, layers, unguarded, checks.nbytes, ranks.count, sealed=checks.sealed)
     if ranks.own == 0:
         export_metrics(events, scheduler.kvcanary.findings)

@@ -13,6 +13,15 @@ refusal = SUPPORT.refusal
 HISTORY_SHARE = 0.005
 """Of the cache's bytes, for the prompts that records are compared with."""
 
+WEIGHT_UPDATES = (
+    "update_weights_from_disk",
+    "update_weights_from_distributed",
+    "update_weights_from_tensor",
+    "update_weights_from_ipc",
+    "begin_weight_update",
+    "plugin_weight_update",
+)
+
 METHODS: Methods = {
     "sglang.srt.managers.scheduler.Scheduler": {
         "run_batch": ("batch",),
@@ -32,6 +41,12 @@ METHODS: Methods = {
         "settle_output": (),
     },
     "sglang.srt.managers.scheduler_components.output_streamer.SchedulerOutputStreamer": {"stream_output": ()},
+    "sglang.srt.managers.scheduler_components.weight_updater.SchedulerWeightUpdaterManager": dict.fromkeys(
+        (*WEIGHT_UPDATES, "check_weights", "release_memory_occupation", "resume_memory_occupation"), ()
+    ),
+    "sglang.srt.managers.tokenizer_manager.TokenizerManager": dict.fromkeys(
+        ("_handle_abort_req", "create_health_check_rid", "finish_health_check", "is_healthy"), ()
+    ),
     "sglang.srt.managers.schedule_batch.ScheduleBatch": {"filter_batch": ("reqs_to_exclude",)},
     "sglang.srt.beam_search.coordinator.BeamCoordinator": {"_free_member_rows": ("group",)},
     "sglang.srt.model_executor.model_runner.ModelRunner": {"forward": ("forward_batch",)},
