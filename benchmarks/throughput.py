@@ -5,6 +5,7 @@ import random
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import transformers
 
@@ -23,22 +24,37 @@ CASES = {
     "8B": (LLAMA_3_8B, 12 * 2**30, {1: 0.995, 64: 0.99}),
     "1B": (LLAMA_1B, 4 * 2**30, {1: 0.99, 64: 0.99}),
 }
+LFM2_2_6B = {
+    "model_type": "lfm2",
+    "architectures": ["Lfm2ForCausalLM"],
+    "vocab_size": 65536,
+    "hidden_size": 2048,
+    "conv_dim": 2048,
+    "block_dim": 2048,
+    "block_ff_dim": 10752,
+    "block_auto_adjust_ff_dim": False,
+    "num_hidden_layers": 30,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "full_attn_idxs": [2, 5, 9, 13, 17, 21, 24, 27],
+}
+HYBRID_CASES = {"hybrid 2.6B": (LFM2_2_6B, 4 * 2**30, {1: 0.99, 64: 0.99})}
 Serve = Callable[[list[list[int]]], float]
 """Answers the prompts with NEW_TOKENS each, and returns the microseconds that this took."""
 
 
 @contextlib.contextmanager
-def model_folder(shape: dict[str, int]) -> Iterator[str]:
+def model_folder(shape: dict[str, Any]) -> Iterator[str]:
     """It has no weights."""
     with tempfile.TemporaryDirectory() as folder:
-        config = transformers.LlamaConfig(**shape, architectures=["LlamaForCausalLM"], dtype="bfloat16")
-        config.save_pretrained(folder)
+        llama = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16"}
+        transformers.AutoConfig.for_model(**llama | shape).save_pretrained(folder)
         yield folder
 
 
 def prompts(requests: int, seed: int) -> list[list[int]]:
     pick = random.Random(seed).choices
-    return [pick(range(LLAMA_3_8B["vocab_size"]), k=PROMPT_TOKENS) for _ in range(requests)]
+    return [pick(range(LFM2_2_6B["vocab_size"]), k=PROMPT_TOKENS) for _ in range(requests)]
 
 
 def take_turns(engines: Sequence[Serve], requests: int) -> list[list[float]]:

@@ -14,6 +14,7 @@ import torch
 from benchmarks.report import Row
 from benchmarks.throughput import (
     CASES,
+    HYBRID_CASES,
     NEW_TOKENS,
     PROMPT_TOKENS,
     REPEATS,
@@ -75,6 +76,11 @@ def _stats(llm: Any) -> Any:
     return llm.llm_engine.engine_core.engine_core.scheduler.kvcanary.findings.stats()
 
 
+def _guards_states(llm: Any) -> bool:
+    worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
+    return worker.model_runner.kvcanary.rank.states is not None
+
+
 def _throughput(name: str, engines: list[Any], requests: int, share: float) -> Row:
     before = _stats(engines[1])
     plain, guarded = take_turns([functools.partial(_serve, llm) for llm in engines], requests)
@@ -107,13 +113,16 @@ def _pause(name: str, llm: Any) -> Row:
 
 
 def rows() -> Iterator[Row]:
-    for name, (shape, cache_bytes, shares) in CASES.items():
+    for name, (shape, cache_bytes, shares) in (CASES | HYBRID_CASES).items():
         # The guarded engine starts first, because a process loads its plugins once.
         with (
             model_folder(shape) as folder,
             _engine(folder, "heal", cache_bytes) as guarded,
             _engine(folder, "off", cache_bytes) as plain,
         ):
+            if (name in HYBRID_CASES) != _guards_states(guarded):
+                raise RuntimeError("expected the recurrent state to be guarded")
             for requests, share in shares.items():
                 yield _throughput(name, [plain, guarded], requests, share)
-            yield _pause(name, guarded)
+            if name in CASES:
+                yield _pause(name, guarded)

@@ -4,10 +4,12 @@ import contextlib
 from types import SimpleNamespace
 from unittest import mock
 
+import numpy as np
 import pytest
 import torch
 
 from kvcanary import Batch
+from kvcanary.engine._states import StateStep
 from promises import PAGE, once, prompt
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
@@ -165,8 +167,16 @@ def test_a_checkpoint_from_the_middle_of_a_prompt_is_recorded_at_its_token():
         tokens=torch.arange(8),
     )
     inner = MambaPrefillCheckpointMetadata(tensor([4, 0]), tensor([5, 0]), request_rows=tensor([1, 2]))
-    (access,) = StateTables(runner, [0]).describe(batch, {"conv": SimpleNamespace(checkpoint=inner)})
-    assert (access.copied_from.tolist(), access.reads.tolist()) == ([3, -1, -1], [4, -1, 7])
+    inputs = SimpleNamespace(
+        num_computed_tokens_np=np.array([4, 0, 3]),
+        num_scheduled_tokens=np.array([1, 6, 1]),
+        num_tokens=8,
+        has_prefill=True,
+    )
+    tables = StateTables(runner, [0])
+    step = StateStep(batch, "abc", list(tables.describe(inputs)))
+    (access,) = tables.with_inner_checkpoints(step, {"conv": SimpleNamespace(checkpoint=inner)})
+    assert (access.copied_from.tolist(), access.reads.tolist()) == ([3, 6, 7], [4, -1, 7])
     assert access.writes.tolist() == [4, -1, -1, -1, 5, -1, 6, 7]
     assert set(access.checkpoints.tolist()) == {-1, 5, 7}
 

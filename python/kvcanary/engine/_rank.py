@@ -1,6 +1,6 @@
 """The worker's half: one rank's Guards, and the checks that an adapter asks of them."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import torch
 
@@ -38,10 +38,11 @@ class Check:
         self._rank, self.step, self._steps = rank, step, steps
         self._states: StateStep | None = None
 
-    def verify_states(self, batch: Batch, accesses: Sequence[StateAccess]) -> None:
-        """Once the engine has put the recurrent states in place, and before the forward."""
+    def verify_states(self, batch: Batch, accesses: Iterable[StateAccess]) -> StateStep:
+        """Once the engine has put the recurrent states in place. `states.join` before the forward."""
         assert self._rank.states is not None
         self._states = self._rank.states.verify(self.step, self._request_ids, batch, accesses)
+        return self._states
 
     def end(self, error: BaseException | None = None) -> "Check":
         """After the forward, with what it raised."""
@@ -54,6 +55,8 @@ class Check:
     def done(self) -> "Check":
         for step in self._steps:
             step.done()
+        if self._rank.states and self._states:
+            self._rank.states.join()
         return self
 
     def report(self, *, counts: bool = False) -> Report | None:

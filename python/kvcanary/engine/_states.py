@@ -1,7 +1,7 @@
 """One rank's recurrent state: a StateGuard for each group of layers, and what they find in the engine's terms."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import fields, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, fields, replace
 from typing import NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ from kvcanary.engine._groups import Block
 from kvcanary.engine._inspector import place_of
 from kvcanary.engine._report import Report
 from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._side_stream import SideStream
 from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._results import Damage, Reason, Violation
@@ -34,19 +35,24 @@ class StateAccess(NamedTuple):
     reads: Tensor
     """[R]: where each request's state is as the forward starts."""
     copied_from: Tensor | None
-    """[R]: the block that the engine has just copied there."""
+    """[R]: the block that the engine has just copied there, or that one itself."""
     writes: Tensor
     """[T]: the block that holds the state after each new token."""
     checkpoints: Tensor
     """Those of the written blocks that a later request may start from."""
 
 
-class StateStep(NamedTuple):
+@dataclass(slots=True)
+class StateStep:
+    """It keeps its tensors alive for the streams that read them."""
+
     batch: Batch
-    accesses: Sequence[StateAccess]
     request_ids: Sequence[str]
-    damaged_lengths: Tensor
-    """[R], on the host once the step has run: each request's length if its state is bad, else -1."""
+    accesses: list[StateAccess] = field(default_factory=list)
+    masks: list[Tensor] = field(default_factory=list)
+    damaged_lengths: Tensor | None = None
+    """[R], on the host once `recorded` has happened: each request's length if its state is bad, else -1."""
+    recorded: torch.Event | None = None
 
 
 def _is_inherited(violation: Violation) -> bool:
@@ -55,7 +61,7 @@ def _is_inherited(violation: Violation) -> bool:
 
 
 class RankStates:
-    """Only `report` reads from the device, and the Guards' verdict of that step has waited for it by then."""
+    """On a GPU, `verify` and `record` run beside the caller's stream until `join`. Only `report` waits for them."""
 
     def __init__(self, groups: Sequence[StateGroup], rank: int) -> None:
         self._groups, self._rank = groups, rank
@@ -68,6 +74,7 @@ class RankStates:
             for group in groups
         ]
         self._device = self._guards[0]._device
+        self._streams = [SideStream(self._device) for _ in groups]
         self._place = place_of(self._device, 0)._replace(part="state")
         self._forwards = 0
         self._checks: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
@@ -78,31 +85,52 @@ class RankStates:
         return sum(guard.nbytes for guard in self._guards)
 
     def copy_blocks(self, pool: int, source: Sequence[int], target: Sequence[int]) -> None:
+        self.join()
         source_, target_ = upload([source, target], self._device)
         for group, guard in zip(self._groups, self._guards, strict=True):
             if group.pool == pool:
                 guard.copy_slots(source_, target_)
 
     def verify(
-        self, step: int, request_ids: Sequence[str], batch: Batch, accesses: Sequence[StateAccess]
+        self, step: int, request_ids: Sequence[str], batch: Batch, accesses: Iterable[StateAccess]
     ) -> StateStep:
-        """After the engine has put each state in place, and before the forward."""
+        """After the engine has put each state in place. `join` before the forward, which rewrites them.
+
+        The groups run beside each other, and so does what an iterator launches to make each access.
+        """
+        self.join()
         self._forwards += 1
         self._checks[self._forwards % _STEPS_TO_KEEP_NAMES] = step, request_ids
-        masks = []
-        for guard, access in zip(self._guards, accesses, strict=True):
-            if access.copied_from is not None:
-                guard.copy_slots(access.copied_from, access.reads)
-            masks.append(guard.verify(batch, access.reads))
-        lengths = batch.prefix_lens.clamp(min=0).where(torch.stack(masks).any(0), -1)
-        return StateStep(batch, accesses, request_ids, lengths.to("cpu", non_blocking=True))
+        result, remaining = StateStep(batch, request_ids), iter(accesses)
+        for guard, stream in zip(self._guards, self._streams, strict=True):
+            with stream:
+                result.accesses.append(access := next(remaining))
+                if access.copied_from is not None:
+                    guard.copy_slots(access.copied_from, access.reads)
+                result.masks.append(guard.verify(batch, access.reads))
+        return result
 
     def record(self, step: StateStep) -> None:
-        for guard, access in zip(self._guards, step.accesses, strict=True):
-            guard.record(step.batch, access.writes)
-            guard.checkpoint(access.checkpoints)
+        """`join` before anything writes to a state or to the batch."""
+        with self._streams[0]:
+            for guard, access in zip(self._guards, step.accesses, strict=True):
+                guard.record(step.batch, access.writes)
+                if access.checkpoints.numel():
+                    guard.checkpoint(access.checkpoints)
+            lengths = step.batch.prefix_lens.clamp(min=0).where(torch.stack(step.masks).any(0), -1)
+            step.damaged_lengths = lengths.to("cpu", non_blocking=True)
+            if self._device.type == "cuda":
+                step.recorded = torch.accelerator.current_stream(self._device).record_event()
+
+    def join(self) -> None:
+        for stream in self._streams:
+            stream.join()
 
     def report(self, number: int, step: StateStep) -> Report | None:
+        if step.damaged_lengths is None:  # the forward has failed
+            return None
+        if step.recorded is not None:
+            step.recorded.synchronize()
         report = Report(number)
         for request_id, length in zip(step.request_ids, step.damaged_lengths.tolist(), strict=True):
             if length >= 0:
@@ -121,7 +149,7 @@ class RankStates:
         violation = replace(violation, step=step, last_good_step=step - 1 if violation.sources else None)
         layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
         described = EngineViolation(
-            **{field.name: getattr(violation, field.name) for field in fields(Violation)},
+            **{each.name: getattr(violation, each.name) for each in fields(Violation)},
             request_id=name,
             layers=tuple(layers or group.layers),
             affected=() if name is None else (name,),

@@ -13,6 +13,7 @@ from kvcanary.engine._prefixes import Prefix
 from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
+from kvcanary.engine._states import StateStep
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
@@ -143,8 +144,10 @@ class WorkerGuard:
 
     def _prepare_states(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """By now the runner has copied each state to the block in which the forward goes on with it."""
+        step = self._fuse.run(self._verify_states)
         metadata = original(*args, **kwargs)
-        self._fuse.run(self._verify_states, metadata)
+        if step is not None:
+            self._fuse.run(self._before_forward, step, metadata)
         return metadata
 
     def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -193,10 +196,16 @@ class WorkerGuard:
             self.rank.weights.begin()
         self._open, self._batch = self.rank.begin(inputs.req_ids, batches, hits), batches[0]
 
-    def _verify_states(self, metadata: Any) -> None:
-        if self._open is not None and self._batch is not None:
-            accesses = self._state_tables.describe(self._batch, metadata)
-            self._open.verify_states(self._batch, accesses)
+    def _verify_states(self) -> StateStep | None:
+        if self._open is None or self._batch is None:
+            return None
+        return self._open.verify_states(self._batch, self._state_tables.describe(self._inputs))
+
+    def _before_forward(self, step: StateStep, metadata: Any) -> None:
+        assert self.rank.states is not None
+        self.rank.states.join()
+        if self._inputs.has_prefill:
+            step.accesses = self._state_tables.with_inner_checkpoints(step, metadata)
 
     def _after_step(self) -> None:
         if self._scheduled is None:
