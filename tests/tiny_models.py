@@ -91,6 +91,22 @@ _KINDS = {
             "block_ff_dim": 128,
         },
     ),
+    "mamba": (
+        "granitemoehybrid",
+        {
+            "layer_types": ["mamba", "attention"] * 2,
+            "num_local_experts": 0,
+            "num_experts_per_tok": 0,
+            "shared_intermediate_size": 128,
+            "position_embedding_type": "nope",
+            "attention_multiplier": 32**-0.5,
+            "mamba_expand": 1,
+            "mamba_n_heads": 4,
+            "mamba_d_head": 32,
+            "mamba_d_state": 16,
+            "mamba_chunk_size": 32,
+        },
+    ),
     "recurrent": (
         "lfm2",
         {

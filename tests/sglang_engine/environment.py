@@ -17,9 +17,13 @@ ENVIRONMENT = {
     # SGLang's own checks that no request or slot is lost.
     "SGLANG_ENABLE_RUNNING_REQS_CHECK": "1",
     "SGLANG_ENABLE_STRICT_MEM_CHECK_DURING_IDLE": "1",
+    "SGLANG_MAMBA_CONV_DTYPE": "float32",  # or a recomputed state would be rounded at other tokens
 }
 OPTIONS = {"sampling_backend": "pytorch", "grammar_backend": "none", "disable_prefill_cuda_graph": True}
 HICACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 4}
+STATES = {"max_mamba_cache_size": 40, "mamba_track_interval": 32}
+"""For the model "mamba"."""
+NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1, "overlap": False}
 if ON_GPU:
     ENVIRONMENT |= {
         name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")

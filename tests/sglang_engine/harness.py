@@ -11,12 +11,11 @@ from array import array
 from pathlib import Path
 from unittest import mock
 
-import torch
 import zmq
 
 from promises import PAGE, Answer
 from sglang_engine import rank
-from sglang_engine.environment import CORES, ON_GPU, OPTIONS
+from sglang_engine.environment import CORES, OPTIONS
 from sglang_engine.rank import overwrite
 from sglang_engine.without_a_gpu import stand_ins
 
@@ -133,11 +132,6 @@ class Engine:
         sent, self._outbox = self._outbox, []
         return sent
 
-    def synchronize(self):
-        """A test's writes are on a stream of their own."""
-        if ON_GPU:
-            torch.cuda.synchronize()
-
     def rest(self, turns=3):
         """While it is idle, SGLang checks that no slot has been lost."""
         for _ in range(turns):
@@ -229,8 +223,11 @@ class Engine:
     def computed(self, name):
         return request.kv.kv_committed_len if (request := self.request(name)) else 0
 
+    def slot(self, name, position, group=0):
+        return self._tables[name][group][position]
+
     def page(self, name, position, group=0):
-        return self._tables[name][group][position] // PAGE
+        return self.slot(name, position, group) // PAGE
 
     def overwrite(self, page, *, group=0, rank=0):
         from sglang.srt.managers.io_struct import RpcReqInput

@@ -8,12 +8,18 @@ import torch
 from promises import PAGE
 
 
-def _buffers(scheduler, group):
+def synchronize():
+    """A test's writes are not on the engine's streams."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
+
+
+def _buffers(scheduler, group):
+    synchronize()
     pool = scheduler.tp_worker.model_runner.token_to_kv_pool
     if hasattr(pool, "swa_kv_pool"):
         pool = (pool.full_kv_pool, pool.swa_kv_pool)[group]
+    pool = getattr(pool, "full_kv_pool", pool)
     buffers = pool.kv_buffer if hasattr(pool, "kv_buffer") else pool.v_buffer + pool.k_buffer
     return [buffer.view(pool.dtype) for buffer in buffers]
 
@@ -31,6 +37,20 @@ def overwrite(scheduler, page, group, seed):
 @torch.inference_mode()
 def spoil_row(scheduler, slot, group):
     _buffers(scheduler, group)[0][slot, -1, -8:] = 3e4
+
+
+@torch.inference_mode()
+def edit_state(scheduler, slot, edit):
+    """`edit` gets the slot's convolution and temporal states, each by layer."""
+    synchronize()
+    state = scheduler.req_to_token_pool.mamba_pool.mamba_cache
+    edit(state.conv[0][:, slot], state.temporal[:, slot])
+    synchronize()
+
+
+def add_noise(*states):
+    for state in states:
+        state.copy_(torch.randn(state.shape, generator=torch.Generator().manual_seed(0)) * 100)
 
 
 def make_scheduler(arguments, ports, rank):

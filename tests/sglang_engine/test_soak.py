@@ -1,4 +1,4 @@
-"""Mixed traffic under memory pressure, with HiCache. KVCANARY_SOAK_STEPS sets how long."""
+"""Mixed traffic under memory pressure, with HiCache or with recurrent states. KVCANARY_SOAK_STEPS sets how long."""
 
 import itertools
 import os
@@ -9,16 +9,20 @@ from unittest import mock
 import pytest
 
 from promises import PAGE, prompt
-from sglang_engine.environment import CORES, HICACHE
+from sglang_engine.environment import CORES, HICACHE, NO_BUFFER, STATES
 from sglang_engine.harness import Engine
+from sglang_engine.rank import add_noise, edit_state
 
 STEPS = int(os.environ.get("KVCANARY_SOAK_STEPS", "400"))
 PAGES, LONGEST, END = 12, 12, 2
-OPTIONS = HICACHE | {
+CROWDED = {
     "max_total_tokens": PAGES * PAGE,
     "chunked_prefill_size": 2 * PAGE,
     "enable_mixed_chunk": True,
 }
+OPTIONS = CROWDED | HICACHE
+STATE_SLOTS = 18
+HYBRID = CROWDED | STATES | {"max_mamba_cache_size": STATE_SLOTS}
 LEAST_MARGIN = 0.05  # a recomputation rounds differently, so an answer counts only up to its first close call
 variants = pytest.mark.parametrize(
     "variant",
@@ -27,20 +31,29 @@ variants = pytest.mark.parametrize(
 )
 
 
-@pytest.fixture(scope="module")
-def questions(models):
+def questions_for(model, **options):
     """Prompts that share prefixes, each with what an undamaged engine answers."""
     pick, count = random.Random(0), min(24 + STEPS // 100, 400)
     stems = [prompt(length, length) for length in (0, PAGE, 2 * PAGE + 5, 3 * PAGE)]
     prompts = {str(n): pick.choice(stems) + prompt(pick.randrange(1, PAGE + 1), n) for n in range(count)}
     extras = {name: {"return_logprob": True, "top_logprobs_num": 2} for name in prompts}
-    with Engine(models["llama"], "off") as engine:
+    with Engine(model, "off", **options) as engine:
         answers = engine.generate(prompts, LONGEST, extras=extras)
     clear = {
         name: len(list(itertools.takewhile(lambda top: top[0] - top[1] > LEAST_MARGIN, answer.top_logprobs)))
         for name, answer in answers.items()
     }
     return [(prompts[name], answers[name].tokens[:length]) for name, length in clear.items() if length]
+
+
+@pytest.fixture(scope="module")
+def questions(models):
+    return questions_for(models["llama"])
+
+
+@pytest.fixture(scope="module")
+def hybrid_questions(models):
+    return questions_for(models["mamba"], **STATES)
 
 
 @pytest.fixture(autouse=True)
@@ -50,7 +63,18 @@ def _retractions():
         yield
 
 
-def soak(engine, questions, fault_rate, steps=STEPS):
+def damage_page(engine, pick):
+    pick.choice([engine.overwrite, engine.spoil_row])(pick.randrange(1, PAGES + 1))
+
+
+def damage_state_or_page(engine, pick):
+    if pick.random() < 0.3:
+        pick.choice([engine.overwrite, engine.spoil_row])(pick.randrange(1, PAGES))
+    else:
+        edit_state(engine.scheduler, pick.randrange(1, STATE_SLOTS + 1), add_noise)
+
+
+def soak(engine, questions, fault_rate, steps=STEPS, damage=damage_page):
     pick, seen, waiting = random.Random(1), Counter(), {}
     for step in range(steps + 1000):
         if step >= steps and not waiting:
@@ -73,7 +97,7 @@ def soak(engine, questions, fault_rate, steps=STEPS):
         if waiting and pick.random() < 0.03:
             engine.abort(pick.choice(sorted(waiting)))
         if pick.random() < fault_rate:
-            pick.choice([engine.overwrite, engine.spoil_row])(pick.randrange(1, PAGES + 1))
+            damage(engine, pick)
     raise AssertionError("some requests never ended")
 
 
@@ -104,4 +128,47 @@ def test_under_random_faults_a_request_is_right_or_fails(models, questions, vari
     print(dict(seen), stats)
     assert (seen["wrong"], stats.faults) == (0, 0)
     assert seen["right"] > seen["failed"] > 0
+    assert stats.requests_healed > 0
+
+
+strategies = pytest.mark.parametrize(
+    "variant",
+    [
+        {"core": CORES[-1]},
+        {"core": "python", "mamba_radix_cache_strategy": "extra_buffer_lazy", "enable_mixed_chunk": False},
+        {"overlap": False, "page_size": 1, "mamba_radix_cache_strategy": "extra_buffer"},
+        NO_BUFFER | {"hybrid_cache_checkpoints_level": 3},
+    ],
+    ids=["extra buffer", "lazy", "plain loop", "no buffer"],
+)
+
+
+@strategies
+def test_healthy_traffic_of_a_hybrid_model_raises_no_alarm(models, hybrid_questions, variant):
+    with Engine(models["mamba"], "heal", sweeps=True, **HYBRID | variant) as engine:
+        assert engine.events("started")[0]["state_layers"] == [0, 2]
+        retirer, tree = engine.scheduler.request_retirer, engine.scheduler.tree_cache
+        with (
+            mock.patch.object(retirer, "retract", wraps=retirer.retract) as retract,
+            mock.patch.object(tree, "_evict_device_leaf", wraps=tree._evict_device_leaf) as evict,
+        ):
+            seen, stats = soak(engine, hybrid_questions, 0), engine.stats()
+        assert engine.events("damage") == []
+    print(dict(seen), stats)
+    assert set(seen) == {"right", "aborted"}
+    assert (stats.violations_found, stats.requests_healed, stats.faults) == (0, 0, 0)
+    assert retract.called
+    assert evict.called
+    assert stats.hits_audited > 10
+
+
+@strategies
+def test_under_random_faults_a_hybrid_models_request_is_right_or_fails(models, hybrid_questions, variant):
+    with Engine(models["mamba"], "off", **HYBRID | variant) as engine:
+        assert soak(engine, hybrid_questions, 0.2, 100, damage_state_or_page)["wrong"] > 0
+    with Engine(models["mamba"], "heal", sweeps=True, **HYBRID | variant) as engine:
+        seen, stats = soak(engine, hybrid_questions, 0.2, damage=damage_state_or_page), engine.stats()
+    print(dict(seen), stats)
+    assert (seen["wrong"], stats.faults) == (0, 0)
+    assert seen["right"] > seen["failed"]
     assert stats.requests_healed > 0

@@ -9,6 +9,7 @@ from sglang.srt.managers import io_struct as io
 
 from promises import PAIR, Answer, once, prompt
 from sglang_engine.harness import Engine
+from sglang_engine.rank import synchronize
 
 NORM, EMBEDDINGS = "model.norm.weight", "model.embed_tokens.weight"
 FAILED = Answer([], failed=True)
@@ -20,9 +21,9 @@ def runner_of(engine):
 
 @torch.inference_mode()
 def change(engine, name, edit=torch.Tensor.neg_):
-    engine.synchronize()
+    synchronize()
     edit(runner_of(engine).model.get_parameter(name).data)
-    engine.synchronize()
+    synchronize()
 
 
 def flip_unused_bit(embeddings):

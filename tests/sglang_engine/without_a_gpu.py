@@ -5,7 +5,7 @@ from unittest import mock
 
 import torch
 
-from sglang_engine import cpu_attention
+from sglang_engine import cpu_attention, cpu_mamba
 from sglang_engine.environment import ON_GPU
 
 _OPS, _SERVER = "sglang.kernels.ops", "sglang.srt"
@@ -24,6 +24,21 @@ def _triton():
         },
         f"{_OPS}.attention.decode_attention.decode_attention_fwd": cpu_attention.decode,
         f"{_OPS}.attention.extend_attention.extend_attention_fwd": cpu_attention.extend,
+    }
+
+
+def _mamba():
+    """The copy of a checkpoint in a decode step is SGLang's own kernel, in Triton's interpreter."""
+    mixer = f"{_SERVER}.layers.attention.mamba.mamba"
+    return {
+        f"{mixer}.causal_conv1d_fn_triton": cpu_mamba.convolve,
+        f"{mixer}.causal_conv1d_update_triton": cpu_mamba.convolve_one,
+        f"{mixer}.mamba_chunk_scan_combined": cpu_mamba.scan,
+        f"{mixer}.selective_state_update": cpu_mamba.scan_one,
+        f"{_SERVER}.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer": lambda: True,
+        # SGLang imports every kind of recurrent layer, and looks these up as it does.
+        "torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu": None,
+        "torch.ops.sgl_kernel.fused_gdn_gating_cpu": None,
     }
 
 
@@ -66,6 +81,8 @@ def stand_ins(options):
     options, values = {} if ON_GPU else options, {}
     if options.get("attention_backend") == "triton":
         values |= _triton()
+    if "max_mamba_cache_size" in options:
+        values |= _mamba()
     if options.get("enable_hierarchical_cache"):
         values |= _HOST_TRANSFERS
     if "kv_cache_dtype" in options:  # SGLang refuses fp8 on a CPU, although its attention there converts it
@@ -73,6 +90,6 @@ def stand_ins(options):
     with contextlib.ExitStack() as stack:
         for target, value in values.items():
             stack.enter_context(mock.patch(target, value, create=True))
-        if options.keys() & {"lora_backend", "speculative_algorithm"}:
+        if options.keys() & {"lora_backend", "max_mamba_cache_size", "speculative_algorithm"}:
             stack.enter_context(_Unpinned())
         yield

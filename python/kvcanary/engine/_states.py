@@ -40,6 +40,10 @@ class StateAccess(NamedTuple):
     """[T]: the block that holds the state after each new token."""
     checkpoints: Tensor
     """Those of the written blocks that a later request may start from."""
+    also_writes: Tensor | None = None
+    """[T]: as `writes`, where a kernel stores one token's state in two blocks."""
+    copied_to: Tensor | None = None
+    """For each of `checkpoints`, the block that the forward has copied it to."""
 
 
 @dataclass(slots=True)
@@ -85,11 +89,22 @@ class RankStates:
         return sum(guard.nbytes for guard in self._guards)
 
     def copy_blocks(self, pool: int, source: Sequence[int], target: Sequence[int]) -> None:
-        self.join()
-        source_, target_ = upload([source, target], self._device)
-        for group, guard in zip(self._groups, self._guards, strict=True):
-            if group.pool == pool:
-                guard.copy_slots(source_, target_)
+        self.copy(pool, *upload([source, target], self._device))
+
+    def copy(self, pool: int, source: Tensor, target: Tensor) -> None:
+        for _, guard in self._joined(pool):
+            guard.copy_slots(source, target)
+
+    def checkpoint(self, pool: int, blocks: Tensor) -> None:
+        """For states that become checkpoints between forwards. The next report has the findings."""
+        for _, guard in self._joined(pool):
+            guard.checkpoint(blocks)
+
+    def sweep(self, pool: int, blocks: Tensor, report: Report) -> None:
+        """Checks states that no request holds, and waits for the device."""
+        for group, guard in self._joined(pool):
+            guard.audit_slots(blocks)
+            self._add_violations(group, guard.drain(), report)
 
     def verify(
         self, step: int, request_ids: Sequence[str], batch: Batch, accesses: Iterable[StateAccess]
@@ -115,8 +130,12 @@ class RankStates:
         with self._streams[0]:
             for guard, access in zip(self._guards, step.accesses, strict=True):
                 guard.record(step.batch, access.writes)
+                if access.also_writes is not None:
+                    guard.record(step.batch, access.also_writes)
                 if access.checkpoints.numel():
                     guard.checkpoint(access.checkpoints)
+                if access.copied_to is not None:
+                    guard.copy_slots(access.checkpoints, access.copied_to)
             lengths = step.batch.prefix_lens.clamp(min=0).where(torch.stack(step.masks).any(0), -1)
             step.damaged_lengths = lengths.to("cpu", non_blocking=True)
             if self._device.type == "cuda":
@@ -137,10 +156,17 @@ class RankStates:
                 # Every forward is preceded by a check, so only this one can have read the damage.
                 report.add_damage(request_id, Damage(max(length - 1, 0), number - 1))
         for group, guard in zip(self._groups, self._guards, strict=True):
-            for violation in guard.poll():
-                if not _is_inherited(violation):
-                    self._add_violation(group, violation, report)
+            self._add_violations(group, guard.poll(), report)
         return report if report.has_findings else None
+
+    def _joined(self, pool: int) -> list[tuple[StateGroup, StateGuard]]:
+        self.join()
+        return [each for each in zip(self._groups, self._guards, strict=True) if each[0].pool == pool]
+
+    def _add_violations(self, group: StateGroup, violations: Iterable[Violation], report: Report) -> None:
+        for violation in violations:
+            if not _is_inherited(violation):
+                self._add_violation(group, violation, report)
 
     def _add_violation(self, group: StateGroup, violation: Violation, report: Report) -> None:
         """It may be of a later step, which has run while this one's tokens were on their way."""

@@ -1,4 +1,7 @@
-"""Damages what the next cache hit reads, once. Write a key of FAULTS, or WEIGHTS, to the file that INJECT_FILE names."""
+"""Damages what the next cache hit reads, once. Write a key of FAULTS to the file that INJECT_FILE names.
+
+With WEIGHTS in that file, the next forward finds a weight changed.
+"""
 
 import os
 from pathlib import Path

@@ -102,5 +102,9 @@ class StateTables:
             return rows, [len(rows), 0, 0]
         live = rows + (after - 1) // block_size
         previous = np.where(before > 0, rows + (before - 1) // block_size, live)
-        parts = [live, previous if (previous != live).any() else live[:0], live[after % self._hash_block_size == 0]]
+        parts = [
+            live,
+            previous if (previous != live).any() else live[:0],
+            live[after % self._hash_block_size == 0],
+        ]
         return np.concatenate(parts), list(map(len, parts))

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
@@ -80,6 +80,12 @@ def read_caches(scheduler: Any) -> list[Cache]:
     if any(layer.attn_type == AttentionType.ENCODER_ONLY for layer in layers):
         raise refusal("an encoder keeps no attention cache")
     pool = runner.token_to_kv_pool
+    if scheduler.is_hybrid_ssm:
+        if type(pool) is not HybridLinearKVPool:
+            raise refusal(f"it cannot follow recurrent layers beside a {type(pool).__name__}")
+        if not (indices := pool.full_attention_layer_id_mapping):
+            raise refusal("a model whose every layer is recurrent keeps no attention cache")
+        return [Cache(pool.full_kv_pool, _group(pool.full_kv_pool, indices), None)]
     if type(pool) is not SWAKVPool:
         indices = {pool.start_layer + index: index for index in range(pool.layer_num)}
         return [Cache(pool, _group(pool, indices), None)]

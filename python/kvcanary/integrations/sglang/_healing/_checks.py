@@ -13,10 +13,12 @@ from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
+from kvcanary.engine._states import StateAccess
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._weights import RankWeights
 from kvcanary.integrations.sglang._healing._batches import Batches
 from kvcanary.integrations.sglang._healing._caches import read_caches
+from kvcanary.integrations.sglang._healing._states import STATES, StateTable, read_states
 from kvcanary.integrations.sglang._healing._weights import WeightUpdates, seal_weights
 
 _TABLE_CELLS_PER_AUDIT = 2**24
@@ -39,6 +41,13 @@ class Result:
     clears: bool = False
     """Whether, if it is clean, it vouches for all that those requests had read."""
     step: int = 0
+
+
+def kept(slots: torch.Tensor) -> torch.Tensor:
+    """SGLang may free it while the current stream is yet to read it."""
+    if slots.is_cuda:
+        slots.record_stream(torch.cuda.current_stream(slots.device))
+    return slots
 
 
 def _twins(scheduler: Any) -> Twins | None:
@@ -64,8 +73,15 @@ class Checks:
         self.caches, twins = read_caches(scheduler), _twins(scheduler)
         groups = [cache.group for cache in self.caches]
         weights, self.sealed, unsealed = seal_weights(scheduler, settings, rank, self._table.device)
+        self.states, unfollowed = read_states(scheduler)
+        self._state_table = StateTable(scheduler) if self.states else None
         self.rank = RankGuard(
-            groups, rank=rank, scrub_period=settings.scrub_period, twins=twins, weights=weights
+            groups,
+            rank=rank,
+            scrub_period=settings.scrub_period,
+            twins=twins,
+            states=self.states,
+            weights=weights,
         )
         self.updates = weights and WeightUpdates(scheduler.weight_updater, weights, self.in_turn)
         self.batches = Batches(scheduler, self.caches)
@@ -73,7 +89,7 @@ class Checks:
         self.unguarded = [] if twins else ["a store that is skipped in every layer"]
         if scheduler.draft_worker is not None and not scheduler.spec_algorithm.is_ngram():
             self.unguarded.insert(0, "the drafter's layers")
-        self.unguarded += unsealed
+        self.unguarded += unfollowed + unsealed
         self._on_gpu = self.rank.device.type == "cuda"
         if self._on_gpu:
             torch.cuda.synchronize(self.rank.device)
@@ -89,6 +105,7 @@ class Checks:
         self._is_fenced = True
         self._weights: RankWeights | None = None
         """If the open step checks them."""
+        self._unverified: StateAccess | None = None
 
     def holdings(self) -> Iterator[Holding]:
         """All that wait for an audit, or for its result."""
@@ -124,8 +141,21 @@ class Checks:
         if self._weights:
             self._weights.begin()
         self._open = None if self.loads else self.rank.begin(*self._described)
+        if self._state_table is not None:
+            self._unverified = self._state_table.describe(batch, inputs, self._described[1][0])
+            if inputs.forward_mode.is_decode():
+                self.verify_states()
+
+    def verify_states(self) -> None:
+        """Once they are in place: a prefill's forward begins by zeroing some, and by copying checkpoints to others."""
+        if self._unverified is not None and self._open is not None and self.rank.states:
+            self._open.verify_states(self._described[1][0], [self._unverified])
+            self.rank.states.join()
+            self._unverified = None
 
     def end(self) -> None:
+        if self._unverified is not None:
+            raise RuntimeError("a prefill has run without the call that puts its recurrent states in place")
         if self._open is None:
             self._pending += [(self.rank.adopt(load), (), False) for load in self.loads]
             self.loads.clear()
@@ -193,3 +223,18 @@ class Checks:
         self.join()
         padding = (target == 0) | (source == 0)
         self.rank.guards[index].copy_slots(source.masked_fill(padding, -1), target.masked_fill(padding, -1))
+
+    def keep_states(self, slots: torch.Tensor) -> None:
+        """Between forwards, as the tree takes these states or copies of them."""
+        assert self.rank.states is not None
+        with self.in_turn():
+            self.rank.states.checkpoint(STATES, kept(slots))
+
+    def follow_state_copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
+        assert self.rank.states is not None
+        if self._open is not None:  # from a checkpoint, as a forward begins
+            self.rank.states.copy(STATES, kept(source), kept(target))
+            return
+        self.keep_states(source)
+        with self.in_turn():
+            self.rank.states.copy(STATES, source, kept(target))

@@ -13,7 +13,7 @@ from torch import Tensor
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._prefixes import Load
-from kvcanary.integrations.sglang._healing._checks import Checks
+from kvcanary.integrations.sglang._healing._checks import Checks, kept
 
 Original = Callable[..., Any]
 _POOLS = (PoolName.KV, PoolName.SWA)
@@ -29,13 +29,6 @@ def _transfers(operations: Sequence[Any]) -> Iterator[tuple[int, Tensor, Tensor]
         for index, part in parts:
             if part.host_indices is not None and len(part.host_indices):
                 yield index, part.host_indices.cpu(), part.device_indices
-
-
-def _kept(slots: Tensor) -> Tensor:
-    """SGLang may free it while the current stream is yet to read it."""
-    if slots.is_cuda:
-        slots.record_stream(torch.cuda.current_stream(slots.device))
-    return slots
 
 
 class HiCache:
@@ -106,7 +99,7 @@ class HiCache:
         self._store()
         with self._checks.in_turn():
             for index, host, device in _transfers(self._controller.write_queue):
-                rows, event = self._rank.records(index, _kept(device)).to("cpu", non_blocking=True), None
+                rows, event = self._rank.records(index, kept(device)).to("cpu", non_blocking=True), None
                 if self._rank.device.type == "cuda":
                     event = torch.cuda.current_stream(self._rank.device).record_event()
                 self._copying.append((event, index, host, rows))
@@ -135,7 +128,7 @@ class HiCache:
         with self._checks.in_turn():
             for index, host, device in transfers:
                 known = self._known[index][host]
-                self._rank.restore_records(index, _kept(device), self._rows[index][host], known)
+                self._rank.restore_records(index, kept(device), self._rows[index][host], known)
 
     def _note_unknown(self, parameters: Any, operations: Sequence[Any]) -> None:
         unknown = [

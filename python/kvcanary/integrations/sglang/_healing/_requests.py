@@ -64,6 +64,8 @@ class Requests:
     def release_cache(self, request: Any, *, checkpoint: bool) -> None:
         """All of a held request's release that others wait for."""
         release_kv_cache(request, self._scheduler.tree_cache, checkpoint=checkpoint)
+        # If the tree has taken its state's slot, it still names it, and the rest of its release would free it.
+        request.kv.mamba_pool_idx = None
         self._retirer.settle_output(request)
 
     def let_go(self, names: Iterable[str]) -> None:

@@ -59,6 +59,7 @@ class SchedulerGuard:
         self._processing: tuple[Any, Any] | None = None
         self._merged_through = 0
         self._speculates = not scheduler.spec_algorithm.is_none()
+        self._keeps_live_states = bool(checks.states) and not tree.enable_mamba_extra_buffer
         hooks.wrap(scheduler, "run_batch", self._run_batch)
         hooks.wrap(scheduler, "process_batch_result", self._process)
         hooks.wrap(scheduler, "on_idle", self._idle)
@@ -69,7 +70,7 @@ class SchedulerGuard:
             checks.updates.hook(self._fuse)
         # The dispatcher has bound the methods above before we could wrap them.
         scheduler.init_request_dispatcher()
-        hooks.wrap(scheduler.tp_worker.model_runner, "forward", self._forward)
+        hooks.wrap(runner := scheduler.tp_worker.model_runner, "forward", self._forward)
         hooks.wrap(retirer, "release", self._release)
         hooks.wrap(retirer, "retract", self._retract)
         hooks.wrap(retirer, "abort_retracted", self._abort_retracted)
@@ -79,6 +80,9 @@ class SchedulerGuard:
         hooks.wrap(tree, "reset", self._reset)
         for index, cache in enumerate(checks.caches):
             hooks.wrap(cache.pool, "move_kv_cache", functools.partial(self._move, index))
+        if checks.states:
+            hooks.wrap(runner, "_maybe_execute_deferred_mamba_cow_and_clear", self._place_states)
+            hooks.wrap(scheduler.req_to_token_pool.mamba_pool, "copy_from", self._copy_states)
         wrap_slotted(scheduler.output_streamer, {"stream_output": self._stream})
         wrap_slotted(scheduler.beam_coordinator, {"_free_member_rows": self._end_beams})
 
@@ -188,6 +192,14 @@ class SchedulerGuard:
         self._fuse.run(self._checks.follow_move, index, target, source)
         original(target, source)
 
+    def _place_states(self, original: Original, inputs: Any) -> None:
+        original(inputs)
+        self._fuse.run(self._checks.verify_states)
+
+    def _copy_states(self, original: Original, source: Any, target: Any) -> None:
+        self._fuse.run(self._checks.follow_state_copy, source, target)
+        original(source, target)
+
     def _runs(self, request: Any) -> bool:
         return self._running.get(request.rid) is request
 
@@ -259,6 +271,9 @@ class SchedulerGuard:
 
     def _after_insert(self, parameters: Any, result: Any) -> None:
         self._sweep.inserted(result.last_device_node)
+        # With the extra buffer, the forward that wrote a checkpoint has hashed it.
+        if self._keeps_live_states and parameters.mamba_value is not None and not result.mamba_exist:
+            self._checks.keep_states(parameters.mamba_value)
         if result.prefix_len > parameters.prev_prefix_len:
             self._merged_through = result.prefix_len
 

@@ -81,6 +81,15 @@ def _start(scheduler: Any, settings: Settings) -> None:
     if scheduler.enable_hicache_storage:
         unguarded.append("pages on their way through HiCache's storage, which are taken as they come")
     layers = [layer for group in checks.rank.groups for layer in group.layers]
-    events.started(settings.mode, layers, unguarded, checks.nbytes, ranks.count, sealed=checks.sealed)
+    state_layers = sorted(layer for group in checks.states for layer in group.layers)
+    events.started(
+        settings.mode,
+        layers,
+        unguarded,
+        checks.nbytes,
+        ranks.count,
+        state_layers=state_layers,
+        sealed=checks.sealed,
+    )
     if ranks.own == 0:
         export_metrics(events, scheduler.kvcanary.findings)

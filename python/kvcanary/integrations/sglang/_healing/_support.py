@@ -49,7 +49,11 @@ METHODS: Methods = {
     ),
     "sglang.srt.managers.schedule_batch.ScheduleBatch": {"filter_batch": ("reqs_to_exclude",)},
     "sglang.srt.beam_search.coordinator.BeamCoordinator": {"_free_member_rows": ("group",)},
-    "sglang.srt.model_executor.model_runner.ModelRunner": {"forward": ("forward_batch",)},
+    "sglang.srt.model_executor.model_runner.ModelRunner": {
+        "forward": ("forward_batch",),
+        "_maybe_execute_deferred_mamba_cow_and_clear": (),
+    },
+    "sglang.srt.mem_cache.memory_pool.MambaPool": {"copy_from": (), "mamba2_layer_cache": ()},
     "sglang.srt.mem_cache.kv_cache_configurator.KVCacheConfigurator": {
         "config_from_budget": ("budget_bytes",)
     },
@@ -114,7 +118,7 @@ def check_scheduler(scheduler: Any) -> None:
     tree = type(scheduler.tree_cache)
     found = {
         "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
-        "a model with recurrent layers": scheduler.is_hybrid_ssm,
+        "HiCache with recurrent layers": scheduler.is_hybrid_ssm and scheduler.enable_hierarchical_cache,
         "the document reuse of Unlimited-OCR": scheduler.uocr_runtime is not None,
         f"the prefix cache {tree.__name__}": tree is not UnifiedRadixCache,
     }

@@ -13,6 +13,7 @@ from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report
 from kvcanary.engine._results import EngineViolation
 from kvcanary.integrations.sglang._healing._checks import Checks
+from kvcanary.integrations.sglang._healing._states import STATES
 
 _COMPONENTS = (ComponentType.FULL, ComponentType.SWA)
 _BYTES_PER_SLICE = {"cuda": 2**29, "cpu": 2**23}
@@ -28,6 +29,10 @@ class Sweep:
         groups = self._rank.groups
         slot_bytes = sum(view[0].nbytes for group in groups for view in group.sources.values())
         self._slots_per_slice = max(_BYTES_PER_SLICE[self._rank.device.type] // slot_bytes, 1)
+        views = [
+            view for group in checks.states for views in group.layers.values() for view in views.values()
+        ]
+        self._slots_per_state = -(-sum(view[0].nbytes for view in views) // slot_bytes)
         self._most_ends = 2 * len(groups[0].first_view) // tree.page_size
         self._ends: dict[int, None] = {}
         self._round: Iterator[int | None] | None = None
@@ -35,7 +40,7 @@ class Sweep:
         """A node that the last slice has cut, and how far it came."""
         self._next_round = 0.0
         self._swept: list[tuple[int, int, torch.Tensor]] = []
-        """The last slice: each group, node and slots."""
+        """The last slice: each pool, node and slots."""
 
     def inserted(self, node: int | None) -> None:
         if node is not None:
@@ -62,7 +67,7 @@ class Sweep:
         for count, (node, start) in enumerate(starts, 1):
             if node is not None:
                 room -= self._add(node, start, room, positions)
-            if room == 0 or count == _NODES_PER_SLICE:
+            if room <= 0 or count == _NODES_PER_SLICE:
                 break
         else:
             self._round, self._next_round = None, time.monotonic() + _SECONDS_BETWEEN_ROUNDS
@@ -72,7 +77,10 @@ class Sweep:
                     self._rank.sweep(
                         index, [slots for group, _, slots in self._swept if group == index], ranges
                     )
-            return self._rank.settle()
+            report = self._rank.settle()
+            if self._rank.states and (states := [slots for pool, _, slots in self._swept if pool == STATES]):
+                self._rank.states.sweep(STATES, torch.cat(states), report)
+            return report
 
     def nodes_with(self, violations: Iterable[tuple[int, Block | None, EngineViolation]]) -> set[int]:
         """Of the last slice, once."""
@@ -97,7 +105,7 @@ class Sweep:
                 yield None
 
     def _add(self, node: int, start: int, room: int, positions: list[list[range]]) -> int:
-        """Returns how many positions it has added. The tree may have changed since the round began."""
+        """Returns the room that it has taken, in slots. The tree may have changed since the round began."""
         with contextlib.suppress(KeyError):
             span = self._core.collect_path_info([node])[0][-1]
             whole = range(span.path_start, span.path_end)
@@ -109,5 +117,9 @@ class Sweep:
                     ranges.append(part)
             if start + room < len(whole):
                 self._rest = node, start + room
+            elif self._rank.states:
+                if (state := self._core.get_component_device_value(node, ComponentType.MAMBA)) is not None:
+                    self._swept.append((STATES, node, state))
+                    return len(part) + self._slots_per_state
             return len(part)
         return 0
