@@ -83,7 +83,7 @@ class Checks:
             states=self.states,
             weights=weights,
         )
-        self.updates = weights and WeightUpdates(scheduler.weight_updater, weights, self.in_turn)
+        self.updates = WeightUpdates(scheduler.weight_updater, weights, self.in_turn) if weights else None
         self.batches = Batches(scheduler, self.caches)
         self.nbytes = self.rank.nbytes + self.batches.nbytes
         self.unguarded = [] if twins else ["a store that is skipped in every layer"]

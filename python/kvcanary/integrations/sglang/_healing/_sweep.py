@@ -117,9 +117,13 @@ class Sweep:
                     ranges.append(part)
             if start + room < len(whole):
                 self._rest = node, start + room
-            elif self._rank.states:
-                if (state := self._core.get_component_device_value(node, ComponentType.MAMBA)) is not None:
-                    self._swept.append((STATES, node, state))
-                    return len(part) + self._slots_per_state
-            return len(part)
+                return len(part)
+            return len(part) + self._add_state(node)
         return 0
+
+    def _add_state(self, node: int) -> int:
+        state = self._core.get_component_device_value(node, ComponentType.MAMBA) if self._rank.states else None
+        if state is None:
+            return 0
+        self._swept.append((STATES, node, state))
+        return self._slots_per_state
