@@ -50,8 +50,8 @@ def _retractions():
         yield
 
 
-def soak(engine, questions, fault_rate, steps=STEPS):
-    pick, seen, waiting = random.Random(1), Counter(), {}
+def soak(engine, questions, fault_rate, steps=STEPS, seed=1):
+    pick, seen, waiting = random.Random(seed), Counter(), {}
     for step in range(steps + 1000):
         if step >= steps and not waiting:
             return seen

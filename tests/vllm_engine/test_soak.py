@@ -48,10 +48,10 @@ def questions(models):
     return found
 
 
-def soak(engine, questions, fault_rate, steps=STEPS):
+def soak(engine, questions, fault_rate, steps=STEPS, seed=1):
     from vllm import SamplingParams
 
-    pick, front, seen = random.Random(1), engine.llm.llm_engine, Counter()
+    pick, front, seen = random.Random(seed), engine.llm.llm_engine, Counter()
     expected, preempted = {}, set()
     for step in range(steps + 1000):
         if step >= steps and not expected:
@@ -67,7 +67,7 @@ def soak(engine, questions, fault_rate, steps=STEPS):
                 max_tokens=LONGEST if by_token else len(answer),
                 stop_token_ids=[last] if by_token else None,
             )
-            name = f"{step}-{len(expected)}"
+            name = f"{seed}-{step}-{len(expected)}"
             front.add_request(
                 name, {"prompt_token_ids": tokens, "cache_salt": pick.choice([None, None, "a"])}, params
             )
