@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import partial
-from unittest import mock
 
 import torch
 from torch import Tensor
@@ -99,13 +98,9 @@ def _prompts(size: int) -> Iterator[Row]:
     calls = prompt_calls(PROMPT, size, torch.bfloat16, "cuda")
     product = _wall_time(calls.pop("product"))
     for (name, call), most in zip(calls.items(), PROMPT_LIMITS[size], strict=True):
-        searches = {"": (), ", by token_scores": ("cuda",)} if REQUESTS[name] else {"": ()}
-        for search, fused_on in searches.items():
-            with mock.patch("kvcanary.logits._chunk._FUSED_ON", fused_on):
-                ours = _wall_time(call)
-            yield Row(
-                f"prompt of {PROMPT}, hidden {size}, {name}{search}", ours, product, limit_us=most * product
-            )
+        yield Row(
+            f"prompt of {PROMPT}, hidden {size}, {name}", _wall_time(call), product, limit_us=most * product
+        )
 
 
 def rows() -> Iterator[Row]:

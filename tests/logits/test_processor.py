@@ -32,13 +32,6 @@ def weight(device):
     return (torch.randint(-8, 9, (128, HIDDEN)) / 8).to(device)
 
 
-@pytest.fixture(params=["token_scores", "topk and sort"])
-def either_search(request, device, monkeypatch):
-    """Each device has one of the two by default, and both must be right on both."""
-    fused_on = (device.type,) if request.param == "token_scores" else ()
-    monkeypatch.setattr("kvcanary.logits._chunk._FUSED_ON", fused_on)
-
-
 def exact(hidden, weight, bias=0, scale=1, cap=None):
     logits = ((hidden.double() @ weight.double().T + bias) * scale)[:, :VOCAB]
     return logits if cap is None else cap * torch.tanh(logits / cap)
@@ -175,7 +168,6 @@ def test_logits_go_to_the_first_rows_of_a_callers_buffer(hidden, weight):
     assert (buffer == 777.0).all()
 
 
-@pytest.mark.usefixtures("either_search")
 @pytest.mark.parametrize("padded_len", [None, 8])
 def test_prompt_logprobs_are_per_request_and_equal_for_any_chunk(device, weight, padded_len):
     lengths = [8, 2, 5, 3, 7, 6]
@@ -205,7 +197,6 @@ def test_prompt_logprobs_are_per_request_and_equal_for_any_chunk(device, weight,
                 assert torch.equal(getattr(other.logprobs[i], field), getattr(whole.logprobs[i], field))
 
 
-@pytest.mark.usefixtures("either_search")
 @pytest.mark.parametrize("top_p", [1.0, 0.77])
 @pytest.mark.parametrize(
     ("scale", "cap"), [(None, None), (0.3, 5.0), (1.5, None), (-0.5, 5.0), (0.0, None), (0.01, 1e37)]
@@ -222,11 +213,11 @@ def test_prompt_logprobs_follow_scale_and_cap_and_spare_the_heads_result(
     assert torch.equal(product, before)
 
 
-def test_only_the_cpu_searches_with_token_scores_by_default(hidden, weight, monkeypatch):
+def test_token_scores_searches_the_product_in_its_own_dtype(hidden, weight, monkeypatch):
     spy = Mock(wraps=token_scores)
     monkeypatch.setattr("kvcanary.logits._chunk.token_scores", spy)
     LogitsProcessor(VOCAB, scale=0.5, cap=5.0)(hidden, weight.bfloat16(), **asking(top_k=2, top_p=0.9))
-    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.bfloat16] * hidden.is_cpu
+    assert [call.args[0].dtype for call in spy.call_args_list] == [torch.bfloat16]
 
 
 def test_the_head_sees_only_needed_rows_and_at_most_a_chunk(hidden, weight):
