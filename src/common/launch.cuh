@@ -21,11 +21,26 @@ struct Grid {
   dim3 blocks;
   dim3 threads;
   int shared_bytes = 0;  // the same at every launch of one kernel
+  // Lets the kernel start before the one ahead of it ends. It must call wait_for_previous_kernel().
+  bool starts_early = false;
 };
 
 // `blocks`, at least 1 and at most what `per_multiprocessor` keeps busy: for kernels that stride.
 inline unsigned capped_blocks(Cuda cuda, int64_t blocks, int per_multiprocessor) {
   return unsigned(std::clamp<int64_t>(blocks, 1, int64_t{cuda.multiprocessors} * per_multiprocessor));
+}
+
+// Asks about the code and not the GPU: a new GPU may run code for an old one, which would not wait.
+template <auto kernel>
+bool can_start_early(Cuda cuda) {
+  static std::atomic<int> architectures[kMaxDevices];
+  std::atomic<int>& architecture = architectures[cuda.ordinal];
+  if (architecture == 0) {
+    cudaFuncAttributes attributes;
+    check_cuda(cudaFuncGetAttributes(&attributes, kernel));
+    architecture = attributes.ptxVersion;
+  }
+  return architecture >= 90;
 }
 
 template <auto kernel, class... Args>
@@ -41,7 +56,26 @@ void launch(Cuda cuda, const Grid& grid, const Args&... args) {
   config.blockDim = grid.threads;
   config.dynamicSmemBytes = grid.shared_bytes;
   config.stream = static_cast<cudaStream_t>(cuda.stream);
+  cudaLaunchAttribute early = {};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  config.attrs = &early;
+  config.numAttrs = grid.starts_early && can_start_early<kernel>(cuda);
   check_cuda(cudaLaunchKernelEx(&config, kernel, args...));
+}
+
+// A kernel with `starts_early` may start once every block of this one has called this or ended.
+__device__ __forceinline__ void let_next_kernel_start() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;");
+#endif
+}
+
+// Returns when that kernel has ended and its writes are visible.
+__device__ __forceinline__ void wait_for_previous_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
 }
 
 // Starts a miss early, where a short kernel would otherwise meet its misses one after another.

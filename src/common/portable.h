@@ -12,6 +12,13 @@
 #define KVC_HD_COLD inline
 #endif
 
+// Before a loop that makes few turns, where a GPU would spend longer fetching copies of it than they save.
+#ifdef __CUDA_ARCH__
+#define KVC_NO_UNROLL _Pragma("unroll 1")
+#else
+#define KVC_NO_UNROLL
+#endif
+
 namespace kvcanary {
 
 template <class T>

@@ -51,6 +51,32 @@ struct Cap {
   KVC_HD double apply_exactly(double x) const { return exact * tanh(x / exact); }
 };
 
+// slope * cap * tanh(x / cap) is x * factor(x) for |x| <= cap. With the cap and the slope folded into the
+// coefficients, that takes a third of Cap's instructions. The fit is within 5.6e-8.
+class CapPolynomial {
+ public:
+  KVC_HD CapPolynomial(const Cap& cap, float slope) {
+    constexpr float kFit[kTerms] = {1,          -0.33333018f, 0.13326834f, -0.05351813f,
+                                    0.0203986f, -0.00629463f, 0.0010702f};
+    for (int i = 0; i < kTerms; ++i, slope *= cap.inverse * cap.inverse) terms_[i] = kFit[i] * slope;
+  }
+
+  // Whether the coefficients fit in fp32, and the products are too small for their rounding to count.
+  KVC_HD static bool suits(const Cap& cap, float slope) {
+    return cap.limit >= 1 && cap.limit <= 128 && cap.limit * slope <= 128;
+  }
+
+  KVC_HD float factor(float x) const {
+    float sum = terms_[kTerms - 1];
+    for (int i = kTerms - 2; i >= 0; --i) sum = fmaf(sum, x * x, terms_[i]);
+    return sum;
+  }
+
+ private:
+  static constexpr int kTerms = 7;
+  float terms_[kTerms];
+};
+
 struct NoCap {
   template <Division>
   KVC_HD float apply(float x) const {

@@ -39,9 +39,10 @@ class Order {
 
   KVC_HD Key keys_per_level() const { return Key{1} << column_bits; }
   KVC_HD Key lowest_key(uint32_t level) const { return Key{level} << column_bits; }
-  KVC_HD Key key(float logit, int64_t column) const {
-    return lowest_key(level_of(logit)) + (keys_per_level() - 1 - column);
+  KVC_HD Key key_at(uint32_t level, int64_t column) const {
+    return lowest_key(level) + (keys_per_level() - 1 - column);
   }
+  KVC_HD Key key(float logit, int64_t column) const { return key_at(level_of(logit), column); }
 
   KVC_HD uint32_t level(Key key) const { return uint32_t(key >> column_bits); }
   KVC_HD float logit(Key key) const { return logit_at(level(key)); }

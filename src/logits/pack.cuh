@@ -46,4 +46,14 @@ struct Pack {
   }
 };
 
+// One of the items in 16 bytes. By way of a Pack, the upper bf16 of a word would take two instructions.
+template <class T>
+__device__ __forceinline__ float widen_item(uint4 words, int item) {
+  const int at = item * int(sizeof(T)) / 4;
+  const uint32_t word = at == 0 ? words.x : at == 1 ? words.y : at == 2 ? words.z : words.w;
+  if constexpr (std::is_same_v<T, BFloat16>) return bits_as<float>(item % 2 ? word & 0xFFFF0000 : word << 16);
+  if constexpr (std::is_same_v<T, Half>) return widen(Half{uint16_t(item % 2 ? word >> 16 : word)});
+  return bits_as<float>(word);
+}
+
 }  // namespace kvcanary::logits

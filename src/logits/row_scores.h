@@ -2,8 +2,15 @@
 #pragma once
 
 #include "logits/search.h"
+#ifdef __CUDACC__
+#include "logits/shortlist.cuh"
+#endif
 
 namespace kvcanary::logits {
+
+// Most calls need only a little of this code. Alone, that part takes fewer of a GPU's registers, and fewer
+// fetches of instructions, which are much of a small batch's time.
+enum class Path { kShort, kGeneral };
 
 class RowScores {
  public:
@@ -13,33 +20,38 @@ class RowScores {
         temperature_(op.temperature(row)),
         peak_(row_peak(op, row)),
         weigher_(op.weigher(peak_, temperature_)),
+        workspace_(workspace),
         search_(op, row, peak_, workspace) {}
 
+  template <Path kPath>
   KVC_HD void run() {
     merge_summaries();
-    const Truncation truncation = op_.truncation(row_);
-    if (!truncation.valid) weight_ = NAN;
-    if (is_distribution()) truncate(truncation);
+    if constexpr (kPath == Path::kGeneral) {
+      const Truncation truncation = op_.truncation(row_);
+      if (!truncation.valid) weight_ = NAN;
+      if (is_distribution()) truncate(truncation);
+    }
 
     const TokenScoresParams& wanted = op_.wanted;
-    if (Team::member() == 0) {
+    const int64_t top_k = wanted.top_k, targets = op_.params.targets_per_row;
+    int64_t* const ids = wanted.top_ids + row_ * top_k;
+    const Key* keys = top_k ? shortlisted(top_k) : nullptr;
+    if constexpr (kPath == Path::kGeneral)
+      if (top_k && !keys) keys = search_.highest(uint32_t(top_k), reinterpret_cast<Key*>(ids));
+
+    if (Team::member() == Team::size() - 1) {
       wanted.ranks[row_] = rank_;
       wanted.entropy[row_] = logf(float(weight_)) - float(M_LN2) * float(moment_) / float(weight_);
     }
-    const int64_t targets = op_.params.targets_per_row;
-    for (int64_t i = Team::member(); i < targets; i += Team::size()) {
-      const int64_t column = op_.target(row_, i);
-      op_.params.output[row_ * targets + i] = in_range(column, op_.params.columns)
-                                                  ? logprob(op_.order.key(op_.logit(row_, column), column))
-                                                  : NAN;
-    }
-    if (wanted.top_k == 0) return;
-    int64_t* const ids = wanted.top_ids + row_ * wanted.top_k;
-    const Key* const keys = search_.highest(uint32_t(wanted.top_k), reinterpret_cast<Key*>(ids));
-    for (int64_t i = Team::member(); i < wanted.top_k; i += Team::size()) {
-      const Key key = keys[i];
-      wanted.top[row_ * wanted.top_k + i] = logprob(key);
-      ids[i] = op_.order.column(key);
+    // One loop for both kinds of result, so that they share the long fp64 code.
+    for (int64_t i = Team::member(); i < top_k + targets; i += Team::size()) {
+      const bool is_top = i < top_k;
+      const int64_t column = is_top ? op_.order.column(keys[i]) : op_.target(row_, i - top_k);
+      const Key key = is_top ? keys[i] : op_.order.key(op_.logit(row_, column), column);
+      float* const result =
+          is_top ? &wanted.top[row_ * top_k + i] : &op_.params.output[row_ * targets + i - top_k];
+      *result = in_range(column, op_.params.columns) ? logprob(key) : NAN;
+      if (is_top) ids[i] = column;
     }
   }
 
@@ -57,15 +69,22 @@ class RowScores {
   // Here and in merge_summaries, every squad works the same result out for itself, which needs no barrier.
   KVC_HD static float row_peak(const Scores& op, int64_t row) {
     float peak = -INFINITY;
-    for (int64_t i = Team::lane(); i < op.segments; i += Team::kLanes)
-      peak = Larger{}(peak, op.summaries(row)[i].peak);
+    // These are the first reads of the summaries, so a GPU should wait for many at once.
+    constexpr int kAtOnce = 8;
+    const int last = int(op.segments) - 1;
+    KVC_NO_UNROLL
+    for (int first = Team::lane(); first <= last; first += kAtOnce * Team::kLanes) {
+      for (int i = 0; i < kAtOnce; ++i)
+        peak = Larger{}(peak, op.summaries(row)[std::min(first + i * Team::kLanes, last)].peak);
+    }
     return Team::reduce(peak, Larger{});
   }
 
   KVC_HD void merge_summaries() {
     double weight = 0, moment = 0;
     int32_t rank = 0;
-    for (int64_t i = Team::lane(); i < op_.segments; i += Team::kLanes) {
+    KVC_NO_UNROLL
+    for (int i = Team::lane(); i < int(op_.segments); i += Team::kLanes) {
       const Summary summary = op_.summaries(row_)[i];
       const float shift = exponent(summary.peak), factor = power_of_two(shift);
       weight += factor * summary.weight;
@@ -75,6 +94,15 @@ class RowScores {
     weight_ = Team::reduce(weight, Sum{});
     moment_ = Team::reduce(moment, Sum{});
     rank_ = Team::reduce(rank, Sum{});
+  }
+
+  // The `count` highest keys, or null if they need a Search.
+  KVC_HD const Key* shortlisted([[maybe_unused]] int64_t count) const {
+#ifdef __CUDA_ARCH__
+    return Shortlist(op_, row_, workspace_).highest(count);
+#else
+    return nullptr;
+#endif
   }
 
   // Not so with a NaN, +inf, nothing but -inf, or a bad setting.
@@ -114,8 +142,10 @@ class RowScores {
   KVC_HD void truncate(const Truncation& truncation) {
     const Order& order = op_.order;
     if (truncation.keep_top_k < op_.params.columns) {
-      const Key floor = order.lowest_key(order.level(search_.floor_for(truncation.keep_top_k)));
-      raise_floor(search_.edge(floor, truncation.keep_top_k, ByCount{}, true));
+      const int64_t count = truncation.keep_top_k;
+      const Key* const keys = shortlisted(count);
+      const Key floor = order.lowest_key(order.level(keys ? keys[count - 1] : search_.floor_for(count)));
+      raise_floor(keys ? floor : search_.edge(floor, count, ByCount{}, true));
       if (truncation.top_p < 1) renormalise();
     }
     // min_p is relative to the peak, so renormalising does not move its edge, and it can narrow top_p's
@@ -148,6 +178,7 @@ class RowScores {
   double temperature_;
   float peak_;
   Weigher<OptionalCap> weigher_;
+  Workspace& workspace_;
   Search search_;
   Key floor_ = 0;                   // tokens under it are left out
   double weight_ = 0, moment_ = 0;  // of the others, relative to the peak

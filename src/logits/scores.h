@@ -5,8 +5,8 @@
 // top_k of them, unless the row is truncated. Every floating-point sum has an order that depends on the
 // column alone, so neither the batch nor a team's size changes a result.
 //
-// The logits' type and the cap are run-time values. A branch for each segment costs nothing, and a copy of
-// this code for each case would be slow to compile.
+// The cap is a run-time value, and so is the logits' type outside CUDA's first pass. A branch for each
+// segment costs nothing, and a copy of this code for each case would be slow to compile.
 #pragma once
 
 #include "logits/logprobs.h"
@@ -72,6 +72,8 @@ struct Scores : Softmax<OptionalCap> {
       with_logits(row, column, [&](const auto* at) { value = widen(*at); });
     return value;
   }
+
+  KVC_HD int64_t first_target(int64_t row) const { return params.targets_per_row ? target(row, 0) : -1; }
 
   KVC_HD Summary* summaries(int64_t row) const {
     return static_cast<Summary*>(params.scratch) + row * segments;

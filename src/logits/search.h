@@ -10,10 +10,11 @@ namespace kvcanary::logits {
 
 // A team's shared memory.
 struct Workspace {
-  static constexpr int kGroups = 32, kCells = kGroups * kGroups;
-  uint64_t cells[kCells];  // a histogram, or keys
+  static constexpr int kGroups = 32, kCells = kGroups * kGroups, kMostPicked = 128;
+  alignas(16) uint64_t cells[kCells];  // a histogram, or keys
   uint64_t group_totals[kGroups];
-  uint32_t collected;
+  Key picked[kMostPicked];  // by a Shortlist
+  uint32_t collected[2];
 };
 
 // A bitonic sort, highest first. All its comparisons point one way, so the keys that a power of two would add
@@ -181,14 +182,14 @@ class Search {
   // How many keys are at or above `floor`. As many as fit go to `keys`, in any order.
   KVC_HD uint32_t collect(Key floor, Key* keys, uint32_t capacity) const {
     Team::sync();
-    if (Team::member() == 0) workspace_.collected = 0;
+    if (Team::member() == 0) workspace_.collected[0] = 0;
     Team::sync();
     for_tokens({floor, ceiling_}, [&](Key key, float) {
-      const uint32_t at = Team::take_ticket(&workspace_.collected);
+      const uint32_t at = Team::take_ticket(&workspace_.collected[0]);
       if (at < capacity) keys[at] = key;
     });
     Team::sync();
-    return workspace_.collected;
+    return workspace_.collected[0];
   }
 
   const Scores& op_;

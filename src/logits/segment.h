@@ -36,7 +36,15 @@ KVC_HD float finite_exponent(float exponent) { return Larger{}(-200.0f, exponent
 
 // The fitted cap can put a lower logit a last place above the peak, which a low temperature would magnify
 // without bound. NaN stays NaN.
-KVC_HD float at_most(float capped, float capped_peak) { return capped > capped_peak ? capped_peak : capped; }
+KVC_HD float at_most(float capped, float capped_peak) {
+#ifdef __CUDA_ARCH__
+  float least;
+  asm("min.NaN.f32 %0, %1, %2;" : "=f"(least) : "f"(capped), "f"(capped_peak));
+  return least;
+#else
+  return capped > capped_peak ? capped_peak : capped;
+#endif
+}
 
 // One lane's share of a segment, in fp32. Past the row's end it holds NaN, for which no comparison is true.
 class Share {
@@ -46,6 +54,40 @@ class Share {
   KVC_HD Share(const Scores& op, int64_t row, int64_t segment) : length_(op.segment_length(segment)) {
     op.with_logits(row, segment * kSegment, Loader{this});
   }
+
+#ifdef __CUDACC__
+  // A share as it is stored. Nothing waits for its loads until it becomes a Share, so a kernel can ask for
+  // the next segment before it works on this one.
+  template <class Logit>
+  struct Stored {
+    static constexpr int kSize = 16 / sizeof(Logit);
+    uint4 words[kItems / kSize];
+    int length;
+
+    __device__ __forceinline__ Stored(const Logit* logits, int length) : length(length) {
+      if (length == kSegment && Pack<Logit, kSize>::fits(logits)) {
+#pragma unroll
+        for (int first = 0; first < kItems; first += kSize)
+          words[first / kSize] = *reinterpret_cast<const uint4*>(logits + place(first));
+        return;
+      }
+      const Logit padding = narrow<Logit>(NAN);
+#pragma unroll
+      for (int first = 0; first < kItems; first += kSize) {
+        const int start = place(first);
+        Pack<Logit, kSize> pack;
+#pragma unroll
+        for (int i = 0; i < kSize; ++i) pack.items[i] = i < length - start ? (logits + start)[i] : padding;
+        words[first / kSize] = bits_as<uint4>(pack);
+      }
+    }
+  };
+
+  template <class Logit>
+  __device__ __forceinline__ explicit Share(const Stored<Logit>& stored) : length_(stored.length) {
+    unpack(stored);
+  }
+#endif
 
   // An item's place in the segment. It is the same for every type, so equal values give equal sums.
   KVC_HD static int place(int item) {
@@ -60,7 +102,12 @@ class Share {
     return fold(-INFINITY, Larger{}, [&](int item) { return values_[item]; });
   }
   KVC_HD int32_t count_at_least(float logit) const {
+#ifdef __CUDA_ARCH__
+    // In fp32, which is exact this far, and which a GPU adds twice as fast as integers.
+    return int32_t(fold(0.0f, Sum{}, [&](int item) { return values_[item] >= logit ? 1.0f : 0.0f; }));
+#else
     return fold(0, Sum{}, [&](int item) { return int32_t{values_[item] >= logit}; });
+#endif
   }
 
   KVC_HD void apply_cap(const Weigher<OptionalCap>& weigher) {
@@ -89,6 +136,17 @@ class Share {
 
   // Sets the weight and the moment from the capped logits, and uses them up.
   KVC_HD void weigh(const Weigher<OptionalCap>& weigher, Summary& summary) {
+#ifdef __CUDA_ARCH__
+    // Summing as it goes spares a register for each item.
+    float weight = 0, moment = 0;
+    for_items([&](int item) {
+      const float exponent = (values_[item] - weigher.origin) * weigher.slope, one = power_of_two(exponent);
+      weight += one;
+      moment = fmaf(one, finite_exponent(exponent), moment);
+    });
+    summary.weight = Team::reduce(weight, Sum{});
+    summary.moment = Team::reduce(moment, Sum{});
+#else
     float moments[kItems];
     for_items([&](int item) {
       const float exponent = (values_[item] - weigher.origin) * weigher.slope;
@@ -97,7 +155,33 @@ class Share {
     });
     summary.weight = fold(0.0f, Sum{}, [&](int item) { return values_[item]; });
     summary.moment = fold(0.0f, Sum{}, [&](int item) { return moments[item]; });
+#endif
   }
+
+#ifdef __CUDACC__
+  // A quicker way to apply the cap and weigh, for the usual segment that has no logit beyond the cap. Returns
+  // false for any other. A GPU could not otherwise keep up with its memory.
+  __device__ __forceinline__ bool weigh_within_cap(const Cap& cap, float slope, Summary& summary) const {
+    if (length_ < kSegment || !CapPolynomial::suits(cap, slope)) return false;
+    float largest = 0;
+    for_items([&](int item) { largest = fmaxf(largest, fabsf(values_[item])); });
+    if (__any_sync(kAllLanes, largest > cap.limit)) return false;
+    const CapPolynomial polynomial(cap, slope);
+    const float origin = __fmul_rn(summary.peak, polynomial.factor(summary.peak));
+    const auto exponent_of = [&](float logit) { return fmaf(logit, polynomial.factor(logit), -origin); };
+    float weight = 0, moment = 0;
+    for_items([&](int item) {
+      const float exponent = exponent_of(values_[item]), one = power_of_two(exponent);
+      weight += one;
+      moment = fmaf(one, exponent, moment);
+    });
+    // The peak's exponent is the origin's rounding error. Left in, it could give a logprob above 0.
+    const float error = exponent_of(summary.peak), peak_weight = power_of_two(error);
+    summary.weight = Team::reduce(weight, Sum{}) + (1 - peak_weight);
+    summary.moment = Team::reduce(moment, Sum{}) - __fmul_rn(peak_weight, error);
+    return true;
+  }
+#endif
 
  private:
   static constexpr int kAdjacent = 8;  // 16 bytes of the narrow types
@@ -115,23 +199,20 @@ class Share {
   template <class Logit>
   KVC_HD void load(const Logit* logits) {
 #ifdef __CUDA_ARCH__
-    constexpr int kSize = 16 / sizeof(Logit);
-    using Loaded = Pack<Logit, kSize>;
-    if (length_ == kSegment && Loaded::fits(logits)) {
-#pragma unroll
-      for (int first = 0; first < kItems; first += kSize) {
-        const Loaded pack = Loaded::load(logits + place(first), true);
-#pragma unroll
-        for (int i = 0; i < kSize; ++i) values_[first + i] = widen(pack.items[i]);
-      }
-    } else {
-      for_items([&](int item) { values_[item] = place(item) < length_ ? widen(logits[place(item)]) : NAN; });
-    }
+    unpack(Stored<Logit>(logits, length_));
 #else
     for (int item = 0; item < length_; ++item) values_[item] = widen(logits[item]);
     for (int item = length_; item < kItems; ++item) values_[item] = NAN;
 #endif
   }
+
+#ifdef __CUDACC__
+  template <class Logit>
+  __device__ __forceinline__ void unpack(const Stored<Logit>& stored) {
+    constexpr int kSize = Stored<Logit>::kSize;
+    for_items([&](int item) { values_[item] = widen_item<Logit>(stored.words[item / kSize], item % kSize); });
+  }
+#endif
 
   // A GPU keeps the values in registers only if every index is a constant.
   template <class Body>
@@ -157,19 +238,19 @@ class Share {
   int length_;
 };
 
-// The first pass.
-KVC_HD void summarise(const Scores* op, int64_t row, int64_t segment) {
-  const int64_t target = op->params.targets_per_row ? op->target(row, 0) : -1;
-  Share share(*op, row, segment);
-  const float target_logit = op->logit(row, target);
+// The first pass. It uses the share up.
+KVC_HD Summary summarise(const Scores& op, Share& share, float target_logit, double temperature) {
   Summary summary;
   summary.peak = share.peak();
   summary.at_least = share.count_at_least(target_logit);
-  const auto weigher = op->weigher(summary.peak, op->temperature(row));
+  const auto weigher = op.weigher(summary.peak, temperature);
+#ifdef __CUDA_ARCH__
+  if (op.cap.on && share.weigh_within_cap(op.cap.cap, weigher.slope, summary)) return summary;
+#endif
   share.apply_cap(weigher);
   share.drop_padding();
   share.weigh(weigher, summary);
-  if (Team::lane() == 0) op->summaries(row)[segment] = summary;
+  return summary;
 }
 
 // Leaves the tokens under `floor` out of a summary's weight and moment. The row must hold no NaN.

@@ -133,6 +133,26 @@ def test_any_top_k(device, top_k):
     check(logits, some_targets(logits)[:, 0], top_k)
 
 
+@pytest.mark.parametrize(("top_k", "keep_top_k"), [(1, None), (5, None), (32, None), (5, 40), (128, 128)])
+def test_ties_across_segments_and_their_runs(device, dtype, top_k, keep_top_k):
+    logits = torch.randn(4, 40 * 1024 + 33).clamp(max=2)
+    logits[0, 1023::1024] = logits[1, 31::32] = logits[2, -35:] = 3
+    logits[3, torch.randperm(logits.shape[1])[:200]] = torch.randint(3, 9, (200,)).float()
+    logits = logits.to(device, dtype)
+    check(logits, some_targets(logits), top_k, keep_top_k=keep_top_k)
+
+
+@pytest.mark.parametrize(("cap", "temperature"), [(1.0, 0.012), (30.0, 0.34), (30.0, 1.0), (128.0, 1.5)])
+def test_logits_that_reach_the_cap(device, dtype, cap, temperature):
+    logits = (torch.rand(4, 4096) * 2 - 1) * cap
+    logits[1] *= 1.01
+    logits[2] = logits[2] / 10 - 0.9 * cap
+    logits[3] = logits[2].where(torch.arange(4096) != 77, 0.93 * cap)
+    logits = logits.to(device, dtype)
+    scores = check(logits, some_targets(logits), 5, cap, temperature=temperature)
+    assert (scores.top <= 0).all()
+
+
 def test_worked_example(device):
     logits = torch.tensor([[1.0, 4, 2, 0, 2, 1]], device=device).log()
 
@@ -217,11 +237,12 @@ def test_a_setting_for_each_row(device, name, good, bad):
 
 @pytest.mark.parametrize("options", [{}, {"cap": 30.0, "keep_top_k": 900, "top_p": 0.99}])
 def test_a_row_depends_on_neither_its_batch_nor_its_address(device, dtype, options):
-    # More rows than a GPU has multiprocessors, which gives each a smaller team than it has alone.
-    logits = (torch.randn(300, 9011) * 3).to(device, dtype)
+    # More rows than a GPU has multiprocessors, which gives each a smaller team than it has alone,
+    # and each warp several segments.
+    logits = (torch.randn(1200, 9011) * 3).to(device, dtype)
     targets = some_targets(logits, 2)
     together = token_scores(logits, targets, **options)
-    for row in range(0, 300, 37):
+    for row in range(0, 1200, 149):
         alone = token_scores(logits[row, None].clone(), targets[row, None], **options)
         assert_close(tuple(alone), tuple(each[row, None] for each in together), rtol=0, atol=0)
 
