@@ -74,8 +74,8 @@ def damage_state_or_page(engine, pick):
         edit_state(engine.scheduler, pick.randrange(1, STATE_SLOTS + 1), add_noise)
 
 
-def soak(engine, questions, fault_rate, steps=STEPS, damage=damage_page):
-    pick, seen, waiting = random.Random(1), Counter(), {}
+def soak(engine, questions, fault_rate, steps=STEPS, seed=1, damage=damage_page):
+    pick, seen, waiting = random.Random(seed), Counter(), {}
     for step in range(steps + 1000):
         if step >= steps and not waiting:
             return seen
@@ -165,7 +165,7 @@ def test_healthy_traffic_of_a_hybrid_model_raises_no_alarm(models, hybrid_questi
 @strategies
 def test_under_random_faults_a_hybrid_models_request_is_right_or_fails(models, hybrid_questions, variant):
     with Engine(models["mamba"], "off", **HYBRID | variant) as engine:
-        assert soak(engine, hybrid_questions, 0.2, 100, damage_state_or_page)["wrong"] > 0
+        assert soak(engine, hybrid_questions, 0.2, steps=100, damage=damage_state_or_page)["wrong"] > 0
     with Engine(models["mamba"], "heal", sweeps=True, **HYBRID | variant) as engine:
         seen, stats = soak(engine, hybrid_questions, 0.2, damage=damage_state_or_page), engine.stats()
     print(dict(seen), stats)
