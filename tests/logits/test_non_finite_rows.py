@@ -18,6 +18,15 @@ def test_only_rows_that_cannot_be_sampled_are_named(device, dtype, width):
     assert non_finite_rows(logits[:0]).tolist() == []
 
 
+def test_any_layout_and_float64(device):
+    logits = torch.randn(3, 2050, device=device)
+    logits[1, 8] = math.nan
+    views = [logits.t().contiguous().t(), logits[:, ::2], logits.double(), logits._neg_view()]
+    for view in [*views, logits.clone().requires_grad_()]:
+        assert non_finite_rows(view).tolist() == [False, True, False]
+    assert non_finite_rows(logits[1].expand(2, -1)).tolist() == [True, True]
+
+
 @pytest.mark.parametrize(
     ("logits", "error"),
     [

@@ -39,7 +39,7 @@ MODEL = Cause(
     "model",
     "the model or its quantisation",
     "Serve in bf16, and with a cache that is not quantised. Check the scales and adapters of the first layer "
-    "listed, and of the one before it.",
+    "listed, and of the one before it. For logits, check the last layer and the head.",
 )
 WEIGHTS = Cause(
     "weights",

@@ -31,6 +31,7 @@ class Clue(NamedTuple):
 
 ONE_BIT = Clue(HARDWARE, "one bit has flipped")
 NON_FINITE = Clue(MODEL, "the model has computed NaN or Inf")
+BAD_LOGITS = Clue(MODEL, "the logits held NaN or Inf, and no damage was found in the cache")
 UNEXPLAINED = Clue(UNKNOWN, "bytes have changed, to no pattern that is known")
 NOT_SEEN = Clue(UNKNOWN, "bytes have changed, and the log does not say to what")
 
@@ -43,6 +44,8 @@ def clue_of(kind: Kind) -> Clue | None:
         return Clue(WEIGHTS, "sealed tensors have changed")
     if kind.event != "damage":
         return None
+    if kind.part == "logits":
+        return BAD_LOGITS
     reasons = set(kind.reasons)
     if records := sorted(reasons - _OF_BYTES):
         if "bytes" in reasons and not reasons & _MISDIRECTED:

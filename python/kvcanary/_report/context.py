@@ -7,6 +7,7 @@ from operator import attrgetter
 
 from kvcanary._report.causes import GUARD_OFF, HARDWARE, TRANSPORT, UNKNOWN, WRITE, Cause
 from kvcanary._report.clues import (
+    BAD_LOGITS,
     NON_FINITE,
     NOT_SEEN,
     ONE_BIT,
@@ -24,6 +25,7 @@ Clues = list[Clue | None]
 
 _SAME_ADDRESS = Clue(HARDWARE, "the same address has gone bad again")
 _SAME_GPU = Clue(HARDWARE, "one row has changed, on a GPU where a bit has flipped too")
+_COMPUTED = (NON_FINITE, BAD_LOGITS)
 _NOT_AGAIN = Clue(UNKNOWN, "NaN or Inf did not come again when the request was recomputed")
 _NEAR_DAMAGE = Clue(UNKNOWN, "NaN or Inf came while other requests had damage")
 
@@ -42,7 +44,7 @@ def find_clues(events: Sequence[Event]) -> Clues:
         _doubt_lone_pages(events, clues)
     if any(clue and clue.cause in (TRANSPORT, WRITE) for clue in present):
         _extend_to_the_step(events, clues)
-    if NON_FINITE in present:
+    if not present.isdisjoint(_COMPUTED):
         _trace_non_finite(events, clues)
     return clues
 
@@ -109,9 +111,9 @@ def _trace_non_finite(events: Sequence[Event], clues: Clues) -> None:
     damage: defaultdict[object, list[int]] = defaultdict(list)
     """By server, and by server and request."""
     endings: Counter[tuple[str, str | None, str | None]] = Counter()
-    suspects = {event.request for event, clue in zip(events, clues, strict=True) if clue is NON_FINITE}
+    suspects = {event.request for event, clue in zip(events, clues, strict=True) if clue in _COMPUTED}
     for index, (event, clue) in enumerate(zip(events, clues, strict=True)):
-        if clue is not None and clue is not NON_FINITE and clue.cause is not GUARD_OFF:
+        if clue is not None and clue not in _COMPUTED and clue.cause is not GUARD_OFF:
             damage[event.kind.run].append(index)
             if event.request in suspects:
                 damage[event.kind.run, event.request].append(index)
@@ -129,7 +131,7 @@ def _trace_non_finite(events: Sequence[Event], clues: Clues) -> None:
             clues[min(gaps, key=gaps.__getitem__)] if gaps and min(gaps.values()) <= QUIET_SECONDS else None
         )
 
-    for index in [index for index, clue in enumerate(clues) if clue is NON_FINITE]:
+    for index in [index for index, clue in enumerate(clues) if clue in _COMPUTED]:
         run, request = events[index].kind.run, events[index].request
         healed, failed = endings["healed", run, request], endings["failed", run, request]
         if source := nearest((run, request), index):

@@ -88,6 +88,9 @@ class Events:
         except OSError as error:
             raise OSError(f"KVCANARY_LOG: cannot append to {path!r}: {error.strerror}") from error
         self._damage_log = RateLimitedLog(rest="corrupt KV cache: %d more pages were not logged")
+        self._logits_log = RateLimitedLog(
+            "NaN or Inf in the logits: %s", "NaN or Inf in the logits: %d more requests were not logged"
+        )
         self._request_log = RateLimitedLog("%s", "%d more healed or failed requests were not logged")
         self._write_log = RateLimitedLog("KVCANARY_LOG: %s", "KVCANARY_LOG: %d more lines were lost")
         self._told: OrderedDict[object, int] = OrderedDict()
@@ -154,7 +157,9 @@ class Events:
             seen = evidence.get((rank, block))
             content = seen.content if seen else None
             self.tally.damage(reasons, layers if any(each.sources for each in found) else (), content)
-            if self._logs_damage:
+            if self._logs_damage and seen and seen.part == "logits":
+                self._logits_log([f"rank {rank}, {who}, position {first.position}"], False)
+            elif self._logs_damage:
                 part = "the recurrent state of " if seen and seen.part else ""
                 line = f"{'+'.join(reasons)} in {part}layers {spans(layers)}: rank {rank}, {where}{more}"
                 self._damage_log([line + _in_words(content)], False)
@@ -216,7 +221,7 @@ class Events:
         self._write("switched_off", cause=cause)
 
     def stopped(self, stats: EngineStats) -> None:
-        for log in (self._damage_log, self._request_log, self._write_log):
+        for log in (self._damage_log, self._logits_log, self._request_log, self._write_log):
             log([], True)
         self._log(
             logging.INFO,

@@ -29,5 +29,5 @@ class Evidence(NamedTuple):
     """How many layers share the block."""
     origin: Origin | None = None
     content: Content | None = None
-    part: Literal["state"] | None = None
+    part: Literal["state", "logits"] | None = None
     """None for token KV."""

@@ -6,6 +6,7 @@ import torch
 
 from kvcanary.engine._evidence import Origin
 from kvcanary.engine._groups import LayerGroup
+from kvcanary.engine._logits import Owner, RankLogits, Reading
 from kvcanary.engine._prefixes import Load, Prefix, adoption_batch, audit_batches, sweep_plan
 from kvcanary.engine._report import Report, merge
 from kvcanary.engine._reporter import Reporter
@@ -31,12 +32,13 @@ def _default_period(group: LayerGroup) -> int:
 class Check:
     """One step of each Guard."""
 
-    __slots__ = ("_rank", "_request_ids", "_states", "_steps", "step")
+    __slots__ = ("_rank", "_request_ids", "_states", "_steps", "logits", "step")
 
     def __init__(self, rank: "RankGuard", step: int, steps: list[Step], request_ids: Sequence[str]) -> None:
         self._request_ids = request_ids
         self._rank, self.step, self._steps = rank, step, steps
         self._states: StateStep | None = None
+        self.logits: Reading | None = None
 
     def verify_states(self, batch: Batch, accesses: Sequence[StateAccess]) -> None:
         """Once the engine has put the recurrent states in place, and before the forward."""
@@ -50,6 +52,20 @@ class Check:
         for step in self._steps:
             step.__exit__(None if error is None else type(error), error, None)
         return self
+
+    def read_logits(self, logits: torch.Tensor | None, owner: Owner, *, masked: bool = False) -> None:
+        """Once, just before the sampler. `logits` is [rows, vocabulary], and is kept alive until `report`.
+
+        They are read while the sampler runs, which may edit them if it keeps finite rows finite. With `masked`, it
+        may set a whole row to -Inf, which is then no finding. If a later step reuses their buffer, `join_logits` first.
+        """
+        if logits is not None and logits.shape[0]:
+            self.logits = self._rank.logits.start(logits, owner, masked)
+
+    def join_logits(self) -> None:
+        """The stream that computed them waits until they have been read."""
+        if (reading := self.logits) is not None:
+            reading.reader.join()
 
     def done(self) -> "Check":
         for step in self._steps:
@@ -65,6 +81,9 @@ class Check:
         self._rank._reporter.retire(self.step)
         if self._rank.states and self._states:
             reports.append(self._rank.states.report(self.step, self._states))
+        reading, self.logits = self.logits, None
+        if reading and (report := self._rank.logits.report(self.step, reading)):
+            reports.append(report)
         if (weights := self._rank.weights) and ((news := weights.news()) or weights.are_damaged):
             # No position or step is known to be right.
             requests = dict.fromkeys(self._request_ids, Damage(0, 0))
@@ -94,6 +113,7 @@ class RankGuard:
         self.guards = [self._make_guard(group) for group in groups]
         self.states = RankStates(states, rank) if states else None
         self.weights = weights
+        self.logits = RankLogits(self.device, rank)
         self.steps = 0
         self._reporter = Reporter(groups, rank, twins)
 

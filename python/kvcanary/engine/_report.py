@@ -20,6 +20,13 @@ class BadWeights(NamedTuple):
     sources: list[str]
 
 
+class BadLogits(NamedTuple):
+    """Where one request's logits were found to hold NaN or Inf."""
+
+    rank: int
+    place: Evidence
+
+
 @dataclass
 class Report:
     """Plain data, since it may cross processes. The verdict is `requests` and `blocks`; the rest explains it."""
@@ -36,6 +43,8 @@ class Report:
     weights: list[BadWeights] = field(default_factory=list)
     fault: str | None = None
     """Why the rank has switched its guard off."""
+    logits: dict[str, BadLogits] = field(default_factory=dict)
+    """Those of `requests` in which nothing but the logits is wrong."""
 
     @property
     def has_findings(self) -> bool:
@@ -55,6 +64,7 @@ class Report:
 def merge(reports: Iterable[Report | None]) -> Report | None:
     """One verdict from those of all ranks."""
     merged = None
+    explained: set[str] = set()
     for report in filter(None, reports):
         merged = merged or Report()
         merged.step = max(merged.step, report.step)
@@ -67,4 +77,8 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         merged.counts.update(report.counts)
         merged.weights += report.weights
         merged.fault = merged.fault or report.fault
+        # Damage to a request's cache or to the weights, on any rank, is the cause of its NaN and no second finding.
+        explained |= report.requests.keys() - report.logits.keys()
+        logits = report.logits | merged.logits
+        merged.logits = {name: bad for name, bad in logits.items() if name not in explained}
     return merged

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, fields, replace
 
 from kvcanary.guard._alerts import OnViolation, make_handler
-from kvcanary.guard._results import Stats, Violation
+from kvcanary.guard._results import Reason, Stats, Violation
 
 KEPT_VIOLATIONS = 1024
 
@@ -25,6 +25,26 @@ class EngineViolation(Violation):
         others = len(set(self.affected) - {self.request_id})
         who = f"request {self.request_id!r}" + (f" (and {others} more on that page)" if others else "")
         return f"{who}: {Violation.__str__(replace(self, request=None))}"
+
+
+def bad_logits(request_id: str, position: int, step: int, last_good_step: int) -> EngineViolation:
+    return EngineViolation(
+        reasons=Reason.NON_FINITE,
+        request=None,
+        position=position,
+        slot=None,
+        page=None,
+        sources=("logits",),
+        step=step,
+        count=1,
+        expected=None,
+        found=None,
+        last_good_step=last_good_step,
+        key=step,
+        request_id=request_id,
+        layers=(),
+        affected=(request_id,),
+    )
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)

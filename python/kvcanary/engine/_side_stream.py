@@ -25,6 +25,11 @@ class SideStream:
             self._finished.record(self._stream)
             torch.accelerator.set_stream(self._callers)
 
+    def wait(self) -> None:
+        """This thread waits for it, after which no stream has to."""
+        if self._stream is not None:
+            self._finished.synchronize()
+
     def join(self) -> None:
         """The stream from which it was last entered waits for it."""
         if self._callers is not None:

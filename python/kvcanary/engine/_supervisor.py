@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kvcanary.engine._events import Events
 from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report
-from kvcanary.engine._results import Findings
+from kvcanary.engine._results import EngineViolation, Findings, bad_logits
 from kvcanary.engine._terms import Terms
 from kvcanary.guard._results import CorruptionError, Damage, Reason
 
@@ -44,6 +44,8 @@ class _Progress:
     last_sent: int = 0
     hits: int = 0
     recomputable: bool = True
+    goes_on_damaged: bool = False
+    """A verdict has named it under `log`, so later NaN is no news."""
 
 
 class Supervisor:
@@ -99,6 +101,7 @@ class Supervisor:
         told = [(rank, block, terms.violation(block, found)) for rank, block, found in report.violations]
         violations = [violation for _, _, violation in told]
         self.events.damage(told, report.evidence)
+        violations += self._tell_of_logits(report, terms)
         self.findings.report(violations, last=False)
         for bad in report.weights:
             self._weights_are_damaged = True
@@ -122,8 +125,27 @@ class Supervisor:
         for request_id, damage in damaged.items():
             self._dropped_through[request_id] = newest_step
             if progress := self._requests.get(request_id):
-                self._decide(request_id, progress, damage, decision, terms)
+                what = "NaN or Inf in the logits" if request_id in report.logits else "corrupt KV cache"
+                self._decide(request_id, progress, damage, what, decision, terms)
         return decision if decision.evict or decision.positions or decision.retire else None
+
+    def _tell_of_logits(self, report: Report, terms: Terms) -> list[EngineViolation]:
+        """Nothing is told of NaN that follows a finding, in a step that was in flight or under `log`."""
+        violations = []
+        for request_id, (rank, place) in report.logits.items():
+            progress = self._requests.get(request_id)
+            if progress is None or progress.goes_on_damaged:
+                continue
+            if self._dropped_through.get(request_id, 0) >= report.step:
+                continue
+            position, last_good_step = report.requests[request_id]
+            found = bad_logits(request_id, position, report.step, last_good_step)
+            violations.append(terms.violation(None, found))
+            self.events.damage([(rank, None, violations[-1])], {(rank, None): place})
+            self.findings.count({"violations_found": 1})
+        for progress in filter(None, map(self._requests.get, report.requests)):
+            progress.goes_on_damaged = self.mode == "log"
+        return violations
 
     def _add_heirs(self, damaged: dict[str, Damage], blocks_of: BlocksOf, decision: Decision) -> None:
         """A verdict knows only its own batch. Other requests may have taken blocks that those in it computed."""
@@ -153,7 +175,13 @@ class Supervisor:
             damaged |= newly
 
     def _decide(
-        self, request_id: str, progress: _Progress, damage: Damage, decision: Decision, terms: Terms
+        self,
+        request_id: str,
+        progress: _Progress,
+        damage: Damage,
+        what: str,
+        decision: Decision,
+        terms: Terms,
     ) -> None:
         progress.hits += 1
         decision.trusted_through[request_id] = trusted = max(damage.last_good_step, progress.audited_through)
@@ -173,7 +201,7 @@ class Supervisor:
             self.findings.count({"requests_healed": 1})
             self.events.healed(name, told)
             return
-        decision.fail[request_id] = f"corrupt KV cache from position {damage.position}, and {obstacle}"
+        decision.fail[request_id] = f"{what} from position {damage.position}, and {obstacle}"
         self.findings.count({"requests_failed": 1})
         self.events.failed(name, told, obstacle)
 

@@ -1,9 +1,15 @@
 import torch
 from torch import Tensor
+from torch.compiler import is_compiling
 
 from kvcanary._arguments import expect_shape
+from kvcanary.logits._ops import token_logprobs
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+
+
+def kernel_takes(logits: Tensor) -> bool:
+    return logits.dtype != torch.float64 and logits.stride(1) == 1 and not logits.is_neg()
 
 
 def non_finite_rows(logits: Tensor) -> Tensor:
@@ -16,4 +22,7 @@ def non_finite_rows(logits: Tensor) -> Tensor:
         raise TypeError(f"logits: expected float16, bfloat16, float32 or float64, got {logits.dtype}")
     if logits.shape[1] == 0:
         raise ValueError(f"logits: expected at least one column, got shape {list(logits.shape)}")
+    # torch's reduction is the quicker on a CPU, and a compiler can fuse it. On a GPU it is several times slower.
+    if not is_compiling() and type(logits) is Tensor and logits.is_cuda and kernel_takes(logits):
+        return token_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int32)).isnan()
     return ~logits.detach().amax(1).isfinite()  # a maximum keeps NaN

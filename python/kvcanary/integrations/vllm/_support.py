@@ -39,6 +39,7 @@ METHODS: Methods = {
 _RUNNER_METHODS = (
     "execute_model",
     "prepare_attn",
+    "sample",
     "sample_tokens",
     "postprocess_sampled",
     "pool",

@@ -18,6 +18,7 @@ from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
+from kvcanary.integrations.vllm._logits import LogitsWatch, unread_logits
 from kvcanary.integrations.vllm._states import StateTables
 from kvcanary.integrations.vllm._support import check_runner
 from kvcanary.integrations.vllm._weights import follow_weights, seal_weights
@@ -70,6 +71,7 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     rank = _rank_guard(worker, caches, settings, twins, weights)
     runner.kvcanary = guard = WorkerGuard(worker, rank, caches, Fuse(settings.mode))
     unguarded = caches.unguarded + ([] if twins else ["a store that is skipped in every layer"])
+    unguarded += unread_logits(runner)
     layers = sorted({layer for group in rank.groups for layer in group.layers})
     state_layers = sorted({layer for group in caches.states.values() for layer in group.layers})
     return Coverage(list(caches.groups), layers, unguarded + unsealed, guard.nbytes, state_layers, sealed)
@@ -99,6 +101,7 @@ class WorkerGuard:
         self._unjoined: Check | None = None
         self._unreported: list[Check] = []
         self._hooks = Hooks()
+        self._logits = LogitsWatch(runner, self._hooks, fuse)
         wrap = self._hooks.wrap
         wrap(runner, "execute_model", self._execute)
         wrap(runner, "prepare_attn", self._prepare)
@@ -161,7 +164,7 @@ class WorkerGuard:
 
     def _shutdown(self, original: Original) -> None:
         """The Guards would keep the cache's memory alive."""
-        self._unjoined, self._unreported = None, []
+        self._unjoined, self._logits.check, self._unreported = None, None, []
         self.rank.close()
         self._hooks.remove()
         original()
@@ -212,7 +215,7 @@ class WorkerGuard:
         if self._open is not None:
             if self.rank.weights:  # first, so that the step's verdict waits for it
                 self.rank.weights.end()
-            self._unjoined = self._open.end()
+            self._unjoined = self._logits.check = self._open.end()
             self._unreported.append(self._open)
         if self.rank.steps != orders.step:
             raise RuntimeError(
