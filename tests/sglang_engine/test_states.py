@@ -106,7 +106,9 @@ def partial_copy(engine, faulty):
     pool = soil_slots(engine, kept)
     with contextlib.ExitStack() as stack:
         if faulty:
-            stack.enter_context(mock.patch.object(pool, "_copy_temporal_slots", side_effect=lambda **_: stack.close()))
+            stack.enter_context(
+                mock.patch.object(pool, "_copy_temporal_slots", side_effect=lambda **_: stack.close())
+            )
         return go_on(engine, tokens)
 
 

@@ -18,6 +18,7 @@ from kvcanary.engine._twins import Twins
 from kvcanary.engine._weights import RankWeights
 from kvcanary.integrations.sglang._healing._batches import Batches
 from kvcanary.integrations.sglang._healing._caches import read_caches
+from kvcanary.integrations.sglang._healing._logits import read_logits
 from kvcanary.integrations.sglang._healing._states import STATES, StateTable, read_states
 from kvcanary.integrations.sglang._healing._weights import WeightUpdates, seal_weights
 
@@ -167,10 +168,15 @@ class Checks:
         self._is_fenced = False
         self.counts["steps"] += 1
 
+    def read_logits(self, batch: Any, inputs: Any, output: Any) -> None:
+        """After `end`."""
+        assert self._unjoined is not None
+        read_logits(self._unjoined, batch, inputs, output, self._described[1][0])
+
     def join(self) -> None:
-        """On the stream of the forwards. Until then, the last step's bytes are hashed beside the sampling."""
+        """On the stream of the forwards. Until then, the last step's bytes and logits are read beside the sampling."""
         if self._unjoined is not None:
-            self._unjoined.done()
+            self._unjoined.done().join_logits()
             self._unjoined = None
 
     @contextlib.contextmanager

@@ -100,7 +100,7 @@ class SchedulerGuard:
             return original(inputs, *args, **kwargs)
         self._fuse.run(self._checks.begin, self._launching, inputs, [each for each, _ in self._arrivals])
         output = original(inputs, *args, **kwargs)
-        self._fuse.run(self._after_forward)
+        self._fuse.run(self._after_forward, inputs, output)
         return output
 
     def _process(self, original: Original, batch: Any, result: Any) -> Any:
@@ -216,8 +216,9 @@ class SchedulerGuard:
             # They are audited after the forward, since HiCache's loads land during it.
             checks.hits += [checks.holding(request, cached) for request, cached in self._arrivals if cached]
 
-    def _after_forward(self) -> None:
+    def _after_forward(self, inputs: Any, output: Any) -> None:
         self._checks.end()
+        self._checks.read_logits(self._launching, inputs, output)
         self._launches[-1].step = step = self._checks.rank.steps
         for request, cached in self._arrivals:
             self._supervisor.admit(request.rid, step, cached)

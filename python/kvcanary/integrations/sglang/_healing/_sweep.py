@@ -122,7 +122,9 @@ class Sweep:
         return 0
 
     def _add_state(self, node: int) -> int:
-        state = self._core.get_component_device_value(node, ComponentType.MAMBA) if self._rank.states else None
+        state = (
+            self._core.get_component_device_value(node, ComponentType.MAMBA) if self._rank.states else None
+        )
         if state is None:
             return 0
         self._swept.append((STATES, node, state))
