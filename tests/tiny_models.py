@@ -107,6 +107,18 @@ _KINDS = {
             "mamba_chunk_size": 32,
         },
     ),
+    "delta net": (
+        "qwen3_5_text",
+        {
+            "layer_types": ["linear_attention", "full_attention"] * 2,
+            "full_attention_interval": 2,
+            "head_dim": 64,
+            "linear_num_key_heads": 2,
+            "linear_num_value_heads": 2,
+            "linear_key_head_dim": 64,
+            "linear_value_head_dim": 64,
+        },
+    ),
     "recurrent": (
         "lfm2",
         {

@@ -1,30 +1,50 @@
-"""The four kernels of a Mamba2 layer in plain torch. SGLang has them only for a GPU."""
+"""The kernels of recurrent layers in plain torch, for a CPU without SGLang's compiled operators."""
 
 import itertools
 
 import torch
-from torch.nn.functional import conv1d, silu, softplus
+from torch.nn.functional import conv1d, normalize, silu, softplus
 
 
-def _convolve(inputs, state, weight, bias):
+def _convolve(inputs, state, weight, bias, activation):
     """Of [dim, tokens]. `state` has the inputs before them, and is moved on."""
     padded = torch.cat([state.to(inputs.dtype), inputs], 1)
     state.copy_(padded[:, -state.shape[1] :])
-    return silu(conv1d(padded, weight[:, None], bias, groups=len(weight)))
+    outputs = conv1d(padded, weight[:, None], bias, groups=len(weight))
+    return silu(outputs) if activation else outputs
 
 
-def convolve(inputs, weight, bias, *, conv_states, has_initial_state, cache_indices, query_start_loc, **_):
+def convolve(
+    inputs, weight, bias, *, activation, conv_states, has_initial_state, cache_indices, query_start_loc, **_
+):
     parts = inputs.split(query_start_loc.diff().tolist(), 1)
     conv_states[cache_indices[~has_initial_state]] = 0
     slots = cache_indices.tolist()
     return torch.cat(
-        [_convolve(part, conv_states[slot], weight, bias) for part, slot in zip(parts, slots, strict=True)], 1
+        [
+            _convolve(part, conv_states[slot], weight, bias, activation)
+            for part, slot in zip(parts, slots, strict=True)
+        ],
+        1,
     )
 
 
-def convolve_one(inputs, states, weight, bias, _activation, *, conv_state_indices):
+def convolve_one(inputs, states, weight, bias, activation, *, conv_state_indices):
     rows = zip(inputs, conv_state_indices.tolist(), strict=True)
-    return torch.stack([_convolve(row[:, None], states[slot], weight, bias)[:, 0] for row, slot in rows])
+    return torch.stack(
+        [_convolve(row[:, None], states[slot], weight, bias, activation)[:, 0] for row, slot in rows]
+    )
+
+
+def convolve_drafts(
+    inputs, states, *arguments, conv_state_indices, intermediate_conv_window, intermediate_state_indices, **_
+):
+    """Of [requests, dim, a chain of drafts]."""
+    outputs = []
+    for nth, drafts in enumerate(inputs.unbind(2)):
+        outputs.append(convolve_one(drafts, states, *arguments, conv_state_indices=conv_state_indices))
+        intermediate_conv_window[intermediate_state_indices[: len(inputs)], nth] = states[conv_state_indices]
+    return torch.stack(outputs, 1).transpose(1, 2)
 
 
 def _advance(state, x, dt, a, b, c, d):
@@ -53,3 +73,47 @@ def scan_one(states, x, dt, a, b, c, d, *, dt_bias, state_batch_indices, out, **
     dt = softplus(dt + dt_bias)[..., 0]
     for row, slot in enumerate(state_batch_indices.tolist()):
         states[slot], out[row] = _advance(states[slot], x[row], dt[row], a[:, 0, 0], b[row], c[row], d[:, 0])
+
+
+def scan_drafts(
+    states, x, dt, a, b, c, d, *, dt_bias, state_batch_indices, out, intermediate_states_buffer,
+    intermediate_state_indices, **_,
+):  # fmt: skip
+    """Of a chain of drafts. It keeps the state after each, and leaves the pool as it is."""
+    own, rows = states[state_batch_indices], torch.arange(len(x))
+    for nth in range(x.shape[1]):
+        inputs = x[:, nth], dt[:, nth], a, b[:, nth], c[:, nth], d
+        scan_one(own, *inputs, dt_bias=dt_bias, state_batch_indices=rows, out=out[:, nth])
+        intermediate_states_buffer[intermediate_state_indices[rows], nth] = own
+
+
+def gates(a_log, a, b, dt_bias):
+    """Of a gated delta net: the logarithm of each token's decay, and how much of it is written."""
+    return (-a_log.exp() * softplus(a + dt_bias))[None], b.sigmoid()[None]
+
+
+def delta_rule(q, k, v, g, beta, initial_state, initial_state_indices, cu_seqlens, **_):
+    """Also returns the states before each 64 tokens of each request. A state is [heads, values, keys]."""
+    q, k = normalize(q[0], dim=-1) * q.shape[-1] ** -0.5, normalize(k[0], dim=-1)
+    out, before_chunks = torch.empty_like(v), []
+    for slot, span in zip(
+        initial_state_indices.tolist(), itertools.pairwise(cu_seqlens.tolist()), strict=True
+    ):
+        state = initial_state[slot].clone()
+        for count, token in enumerate(range(*span)):
+            if count % 64 == 0:
+                before_chunks.append(state)
+            state = state * g[0, token].exp()[:, None, None]
+            error = v[0, token, :, :, None] - state @ k[token, :, :, None]
+            state = state + beta[0, token, :, None, None] * error * k[token, :, None]
+            out[0, token] = (state @ q[token, :, :, None])[..., 0]
+        initial_state[slot] = state
+    return out, None, torch.stack(before_chunks)[None]
+
+
+def delta_rule_one(
+    A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, cu_seqlens, **_
+):  # noqa: N803
+    return delta_rule(
+        q, k, v, *gates(A_log, a, b, dt_bias), initial_state_source, initial_state_indices, cu_seqlens
+    )[0]

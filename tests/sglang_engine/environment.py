@@ -8,6 +8,7 @@ import torch
 from engines.servers import SGLANG_ENVIRONMENT
 
 ON_GPU = torch.cuda.is_available()
+TWO_RANKS = not ON_GPU or torch.cuda.device_count() > 1
 CORES = ["python"] if ON_GPU else ["python", "rust"]
 
 ENVIRONMENT = {

@@ -79,7 +79,7 @@ class Engine:
             ports = PortArgs.init_new(arguments)
             for other in range(1, arguments.tp_size):
                 process = multiprocessing.get_context("spawn").Process(
-                    target=rank.serve, args=(arguments, ports, other)
+                    target=rank.serve, args=(arguments, ports, other, options)
                 )
                 process.start()
                 stack.callback(lambda process=process: (process.kill(), process.join()))
@@ -265,8 +265,10 @@ class Engine:
         return [after - before for before, after in itertools.pairwise(checked)]
 
     def flush(self):
+        from sglang.srt.managers.io_struct import FlushCacheReqInput
+
         self.rest()
-        assert self.scheduler.flush_cache()
+        assert self.call(FlushCacheReqInput()).success
 
     def adapter(self, name):
         known = self.scheduler.tp_worker.model_runner.lora_manager.lora_refs.values()

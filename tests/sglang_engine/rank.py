@@ -6,6 +6,7 @@ from unittest import mock
 import torch
 
 from promises import PAGE
+from sglang_engine.without_a_gpu import stand_ins
 
 
 def synchronize():
@@ -71,8 +72,9 @@ def make_scheduler(arguments, ports, rank):
     return scheduler
 
 
-def serve(arguments, ports, rank):
-    make_scheduler(arguments, ports, rank).run_event_loop()
+def serve(arguments, ports, rank, options):
+    with stand_ins(options):
+        make_scheduler(arguments, ports, rank).run_event_loop()
 
 
 def forget_process_state():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from promises import PAGE, once, prompt
-from sglang_engine.environment import CORES, NO_BUFFER, STATES
+from sglang_engine.environment import CORES, NO_BUFFER, ON_GPU, STATES, TWO_RANKS
 from sglang_engine.harness import Engine
 from sglang_engine.rank import add_noise, edit_state
 
@@ -20,8 +20,8 @@ STRATEGIES = {
 }
 
 
-def start(models, mode, **options):
-    return Engine(models["mamba"], mode, **STATES | options)
+def start(models, mode, kind="mamba", **options):
+    return Engine(models[kind], mode, **STATES | options)
 
 
 def spoil_one_value(_, temporal):
@@ -165,21 +165,20 @@ WITH_A_BUFFER = {
 }
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_each_fault_is_healed(models, strategy):
-    scenarios, right = SCENARIOS | ({} if strategy == "no buffer" else WITH_A_BUFFER), {}
-    with start(models, "off", **STRATEGIES[strategy]) as engine:
+def check_scenarios(models, scenarios, *, rounds_alike=True, **options):
+    right = {}
+    with start(models, "off", **options) as engine:
         for name, (scenario, _, _) in scenarios.items():
             right[name] = scenario(engine, False)
             assert scenario(engine, True) != right[name], name
-    with start(models, "heal", **STRATEGIES[strategy]) as engine:
+    with start(models, "heal", **options) as engine:
         (started,) = engine.events("started")
         assert (started["layers"], started["state_layers"]) == ([1, 3], [0, 2])
         for name, (scenario, reason, healings) in scenarios.items():
             told, healed = len(engine.events("damage")), engine.stats().requests_healed
             assert scenario(engine, False) == right[name], name
             assert len(engine.events("damage")) == told, name
-            assert scenario(engine, True) == right[name], name
+            assert scenario(engine, True) == right[name] or not rounds_alike, name
             # A second hit has needed no healing, so what was bad had left the tree.
             assert engine.stats().requests_healed == healed + healings, name
             found = engine.events("damage")[told]
@@ -188,6 +187,42 @@ def test_each_fault_is_healed(models, strategy):
                 reason,
             ), name
         assert (engine.stats().requests_failed, engine.stats().faults) == (0, 0)
+
+
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_each_fault_is_healed(models, strategy):
+    scenarios = SCENARIOS | ({} if strategy == "no buffer" else WITH_A_BUFFER)
+    check_scenarios(models, scenarios, **STRATEGIES[strategy])
+
+
+@pytest.mark.skipif(not TWO_RANKS, reason="needs 2 GPUs")
+def test_both_ranks_heal_what_one_has_found(models):
+    names = ["a checkpoint from inside a prompt", "a live state"]
+    check_scenarios(models, {name: SCENARIOS[name] for name in names}, tp_size=2)
+
+
+def test_a_gated_delta_net(models):
+    """Its chunks have 64 tokens. On a GPU its kernels take no float32, and Triton's convolution is used."""
+    scenarios = {
+        "a checkpoint from inside a prompt": (hit(2 * PAGE + 5, 1, add_noise), "bytes", 1),
+        "a checkpoint at a prompt's end": (hit(2 * PAGE, 1, add_noise), "bytes", 1),
+        "a checkpoint from decoding": (hit(2 * PAGE - 2, 5, add_noise), "bytes", 1),
+        "a live state": SCENARIOS["a live state"],
+    }
+    options = {"dtype": "bfloat16", "environment": {"SGLANG_MAMBA_CONV_DTYPE": "bfloat16"}} if ON_GPU else {}
+    with mock.patch("sglang.srt.layers.attention.mamba.causal_conv1d._HAS_CONV1D_KERNEL", False):
+        check_scenarios(
+            models, scenarios, rounds_alike=not ON_GPU, kind="delta net", mamba_track_interval=64, **options
+        )
+
+
+@pytest.mark.skipif(ON_GPU, reason="SGLang refuses Triton's attention for this model")
+def test_short_convolutions(models):
+    scenarios = {
+        "a checkpoint": (hit(PAGE, 3, add_noise), "bytes", 1),
+        "a live state": SCENARIOS["a live state"],
+    }
+    check_scenarios(models, scenarios, kind="hybrid", **NO_BUFFER)
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
@@ -234,12 +269,27 @@ def test_a_new_request_that_inherits_a_state_is_reported(models):
         assert {tuple(found["reasons"]) for found in engine.events("damage")} == {("stale_bytes",)}
 
 
-def test_where_states_are_not_guarded_the_start_up_line_says_so_and_keys_are_healed(models):
-    with start(models, "heal", enable_int8_mamba_checkpoint=True) as engine:
+UNGUARDED = {
+    "int8 checkpoints": {"enable_int8_mamba_checkpoint": True},
+    "speculation": {
+        "speculative_algorithm": "NGRAM",
+        "speculative_num_draft_tokens": 3,
+        "speculative_ngram_max_bfs_breadth": 1,
+        "attention_backend": "triton",
+    },
+}
+
+
+@pytest.mark.parametrize("feature", UNGUARDED)
+def test_where_states_are_not_guarded_the_start_up_line_says_so_and_keys_are_healed(models, feature):
+    with start(models, "heal", **UNGUARDED[feature]) as engine:
         (started,) = engine.events("started")
-        assert "the recurrent state of layers 0, 2, with int8 checkpoints" in started["unguarded"]
+        assert f"the recurrent state of layers 0, 2, with {feature}" in started["unguarded"]
         assert "state_layers" not in started
-        assert not any(answer.failed for answer in damaged_keys(engine, True))
+        right = damaged_keys(engine, False)
+        assert engine.stats().violations_found == 0
+        # An int8 checkpoint is rounded, and the healed request does without it.
+        assert damaged_keys(engine, True) == right or feature == "int8 checkpoints"
         assert (engine.stats().requests_healed, engine.stats().faults) == (1, 0)
 
 

@@ -8,6 +8,7 @@ import torch
 from sglang.srt.managers import io_struct as io
 
 from promises import PAIR, Answer, once, prompt
+from sglang_engine.environment import TWO_RANKS
 from sglang_engine.harness import Engine
 from sglang_engine.rank import synchronize
 
@@ -71,6 +72,15 @@ def test_a_changed_weight_fails_every_request(models, right_and_wrong, overlap):
         assert [ask(engine), probe(engine)] == [FAILED] * 2
         assert (damaged(engine), engine.stats().faults) == ([NORM], 0)
         assert all("weights" in event["cause"] for event in engine.events("failed"))
+
+
+@pytest.mark.skipif(not TWO_RANKS, reason="needs 2 GPUs")
+def test_both_ranks_fail_what_one_has_found(models, right_and_wrong):
+    with Engine(models["llama"], "heal", tp_size=2) as engine:
+        succeed(engine, from_disk(models["llama"]))
+        assert ask(engine) == right_and_wrong[0]
+        change(engine, NORM)
+        assert ([ask(engine), ask(engine)], damaged(engine)) == ([FAILED] * 2, [NORM])
 
 
 def test_the_mode_log_names_the_tensor_once(models, right_and_wrong):

@@ -27,18 +27,29 @@ def _triton():
     }
 
 
-def _mamba():
+def _recurrent_layers(speculates):
     """The copy of a checkpoint in a decode step is SGLang's own kernel, in Triton's interpreter."""
-    mixer = f"{_SERVER}.layers.attention.mamba.mamba"
-    return {
-        f"{mixer}.causal_conv1d_fn_triton": cpu_mamba.convolve,
-        f"{mixer}.causal_conv1d_update_triton": cpu_mamba.convolve_one,
-        f"{mixer}.mamba_chunk_scan_combined": cpu_mamba.scan,
-        f"{mixer}.selective_state_update": cpu_mamba.scan_one,
+    mamba, linear = f"{_SERVER}.layers.attention.mamba.mamba", f"{_SERVER}.layers.attention.linear"
+    qwen = f"{_SERVER}.models.qwen3_5"
+    # First, since SGLang looks these up as it imports the modules.
+    operators = ["sigmoid_gating_delta_rule_update", "gdn_gating", "sigmoid_mul", "qk_gemma_rmsnorm"]
+    operators += ["qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"]
+    values = {f"torch.ops.sgl_kernel.fused_{name}_cpu": None for name in operators}
+    for module, suffix in [(mamba, "_triton"), (f"{linear}.gdn_backend", ""), (f"{_SERVER}.models.lfm2", "")]:
+        values[f"{module}.causal_conv1d_fn{suffix}"] = cpu_mamba.convolve
+        values[f"{module}.causal_conv1d_update{suffix}"] = cpu_mamba.convolve_one
+    if speculates:
+        values[f"{mamba}.causal_conv1d_update_triton"] = cpu_mamba.convolve_drafts
+    return values | {
         f"{_SERVER}.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer": lambda: True,
-        # SGLang imports every kind of recurrent layer, and looks these up as it does.
-        "torch.ops.sgl_kernel.fused_sigmoid_gating_delta_rule_update_cpu": None,
-        "torch.ops.sgl_kernel.fused_gdn_gating_cpu": None,
+        f"{mamba}.mamba_chunk_scan_combined": cpu_mamba.scan,
+        f"{mamba}.selective_state_update": cpu_mamba.scan_drafts if speculates else cpu_mamba.scan_one,
+        f"{linear}.gdn_backend.fused_gdn_gating": cpu_mamba.gates,
+        f"{linear}.kernels.gdn_triton.chunk_gated_delta_rule": cpu_mamba.delta_rule,
+        f"{linear}.kernels.gdn_triton.fused_sigmoid_gating_delta_rule_update": cpu_mamba.delta_rule_one,
+        f"{qwen}._is_cpu": False,
+        f"{qwen}._GDN_FUSED_QKVZBA_RATIOS": (),
+        f"{qwen}.fused_sigmoid_mul": lambda x, gate, **_: x * gate.reshape(x.shape).sigmoid(),
     }
 
 
@@ -82,7 +93,7 @@ def stand_ins(options):
     if options.get("attention_backend") == "triton":
         values |= _triton()
     if "max_mamba_cache_size" in options:
-        values |= _mamba()
+        values |= _recurrent_layers("speculative_algorithm" in options)
     if options.get("enable_hierarchical_cache"):
         values |= _HOST_TRANSFERS
     if "kv_cache_dtype" in options:  # SGLang refuses fp8 on a CPU, although its attention there converts it

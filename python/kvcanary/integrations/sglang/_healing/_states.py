@@ -17,7 +17,7 @@ from kvcanary.guard._batch import Batch
 
 STATES = 3
 """The `pool` of a Block that is a state's slot."""
-_KNOWN_BACKENDS = ("Mamba2AttnBackend",)
+_KNOWN_BACKENDS = ("Mamba2AttnBackend", "GDNAttnBackend", "ShortConvAttnBackend")
 """Those that have run with the guard. Another kernel may keep something that we would take for damage."""
 
 
@@ -29,6 +29,7 @@ def _obstacle(scheduler: Any) -> str | None:
     found = {
         "speculation": not scheduler.spec_algorithm.is_none(),
         "int8 checkpoints": storage.ckpt_pool is not None,
+        "multi-item scoring": get_exec().features.enable_mis,
         "ReplaySSM": options.enable_linear_replayssm or options.enable_linear_replayssm_spec,
         "states that the model keeps itself": storage.own_state is not None or storage.pool._slot_siblings,
         type(storage.pool).__name__: type(storage.pool) is not MambaPool,
