@@ -164,6 +164,7 @@ def test_a_damaged_server_gives_the_right_text_and_names_the_clients_request(mod
         ("started", None),
         *((kind, request_id) for request_id in ids for kind in ("damage", "healed")),
     ]
+    assert (events[0]["sealed"], events[0]["unguarded"][-1]) == (21, "buffers")
     output = (tmp_path / "guarded/output").read_text()
     assert output.count("guarding transformers in mode heal") == 1
     assert f"healing request {ids[1]!r}" in output

@@ -7,6 +7,7 @@ from unittest import mock
 import pytest
 
 from promises import NEW, PAGE, PAIR, Answer, prompt
+from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
 
 
@@ -128,6 +129,24 @@ def test_a_row_that_gives_no_token_and_masks_raise_no_alarm(models):
         with spoiling(engine, "a", bool, value=-math.inf, columns=slice(-1)) as lengths:
             assert len(set(engine.generate(tokens, 2)["a"].tokens)) == 1
         assert outcome(engine) == (0, 0, 0)
+
+
+@pytest.mark.skipif(ON_GPU, reason="stands in for a mask that has run before the logits are read")
+def test_a_grammar_that_allows_no_token_raises_no_alarm(models, monkeypatch):
+    from vllm.sampling_params import StructuredOutputsParams
+    from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
+
+    monkeypatch.setattr(StructuredOutputsWorker, "apply_grammar_bitmask", lambda *_: None)
+    grammar, nothing = StructuredOutputsParams(regex=".*"), {"value": -math.inf, "columns": slice(None)}
+    with Engine(models["llama"], "heal") as engine:
+        for options, fault, found in [
+            ({"structured_outputs": grammar}, nothing, 0),
+            ({"structured_outputs": grammar}, {}, 1),
+            ({}, nothing, 2),
+        ]:
+            with spoiling(engine, "a", first_time(0), **fault) as lengths:
+                engine.generate({"a": PAIR["b"]}, 1, **options)
+            assert (len(lengths), outcome(engine)) == (1, (found, found, 0))
 
 
 @pytest.mark.parametrize(("drafter", "is_used"), [("llama", True), ("drafter", False)])

@@ -24,6 +24,7 @@ leaves comes from the row. It is asked only of bad rows, by `Check.report`, and 
 class LogitsReader:
     """Reads one step's logits beside the sampler, into memory on the host. `start` and `join` can be captured."""
 
+    @torch.inference_mode(False)  # so that it can be used in either mode
     def __init__(self, device: torch.device, rows: int, columns: int) -> None:
         self.most_rows, self.columns = rows, columns
         self._beside = SideStream(device)

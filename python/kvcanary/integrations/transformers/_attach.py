@@ -13,7 +13,9 @@ from kvcanary.engine._settings import MODES, ScrubPeriod, Settings, read_log_pat
 from kvcanary.guard._alerts import OnViolation, logger
 from kvcanary.integrations.transformers._guards import GuardedCache
 from kvcanary.integrations.transformers._layout import engine_class, find_layout, refusal
+from kvcanary.integrations.transformers._logits import factory_name, remove_tap, with_tap
 from kvcanary.integrations.transformers._session import Original, Session
+from kvcanary.integrations.transformers._weights import find_driver
 
 _DETACHED: weakref.WeakSet[Original] = weakref.WeakSet()
 
@@ -52,7 +54,11 @@ class EngineGuard:
     """What `attach` returns. As a context manager it detaches at the end. Its results suit any thread."""
 
     def __init__(self, engine: Any, settings: Settings, handler: OnViolation | None = None) -> None:
-        """A `handler` gets each violation, in place of the log's line for each page."""
+        """A `handler` gets each violation, in place of the log's line for each page.
+
+        Those are the modes that only watch the cache. Programs use them on weights that change at any time.
+        """
+        self._seals_weights = handler is None
         self._layout, self._settings = find_layout(), settings
         self._findings = Findings((lambda _: None) if handler is None else handler)
         self._logs_damage = handler is None
@@ -166,8 +172,17 @@ class _LoopHooks:
         self._owner, self._manager, self._events = owner, weakref.ref(manager), events
         self._session: Session | None = None
         self._hooks = Hooks()
+        self._driver = find_driver()  # under `kvcanary run`, the manager is starting already
+        self._hooks.wrap(manager, "start", self._start)
+        self._hooks.wrap(manager, factory_name(manager), lambda original: with_tap(self._manager(), original))
         self._hooks.wrap(manager, "_run_generation_loop", self._run)
         self._hooks.wrap(manager, "_generation_loop_body", self._turn)
+
+    def _start(self, original: Original) -> Any:
+        manager: Any = self._manager()
+        if not manager.is_running():
+            self._driver = find_driver()
+        return original()
 
     def _run(self, original: Original, *args: Any, **kwargs: Any) -> None:
         try:
@@ -181,6 +196,7 @@ class _LoopHooks:
         if self._session is None:
             owner, manager = self._owner, self._manager()
             assert manager is not None
+            driver = self._driver if owner._seals_weights else None
             try:
                 if not hasattr(processor, "_kvcanary_guards"):
                     processor._kvcanary_guards = GuardedCache(
@@ -190,8 +206,9 @@ class _LoopHooks:
                         owner._settings,
                         owner._findings,
                         self._events,
+                        driver,
                     )
-                self._session = Session(processor, processor._kvcanary_guards)
+                self._session = Session(processor, processor._kvcanary_guards, driver)
             except Exception as error:
                 owner._findings.error = owner._findings.error or error
                 raise
@@ -203,3 +220,4 @@ class _LoopHooks:
         vars(manager).pop("_kvcanary", None)
         if manager.batch_processor is not None:
             vars(manager.batch_processor).pop("_kvcanary_guards", None)
+            remove_tap(manager.batch_processor)

@@ -52,6 +52,7 @@ class Checks:
 
     def add_forward(self, scheduled: Sequence[Any], batches: Sequence[Batch]) -> None:
         check = self._cache.rank.begin([entry.state.request_id for entry in scheduled], batches, None)
+        check.logits = self._cache.logits.reading(scheduled)
         self.running.append(Running(check.end().done(), ()))
         self._forwards.append((scheduled, check.step))
         self._cache.forwards += 1

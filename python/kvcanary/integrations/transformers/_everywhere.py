@@ -8,12 +8,14 @@ from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._settings import read_settings
 from kvcanary.integrations.transformers import _serve
 from kvcanary.integrations.transformers._attach import EngineGuard
+from kvcanary.integrations.transformers._logits import factory_name, with_tap
 
 
 def guard_engines(continuous_api: Any) -> None:
     if (settings := read_settings()) is None:
         return
-    original = continuous_api.ContinuousBatchingManager.start
+    managers = continuous_api.ContinuousBatchingManager
+    original, factory = managers.start, getattr(managers, factory_name(managers))
 
     @functools.wraps(original)
     def start(manager: Any) -> Any:
@@ -24,7 +26,13 @@ def guard_engines(continuous_api: Any) -> None:
             Hooks().wrap(manager, "add_request", _serve.add_request)
         return original(manager)
 
-    continuous_api.ContinuousBatchingManager.start = start
+    @functools.wraps(factory)
+    def make_processor(manager: Any) -> Any:
+        """A warm-up captures its graphs before the start."""
+        return with_tap(manager, functools.partial(factory, manager))
+
+    managers.start = start
+    setattr(managers, factory_name(managers), make_processor)
 
 
 def guard_server(utils: Any) -> None:

@@ -17,6 +17,8 @@ from kvcanary.engine._supervisor import Supervisor
 from kvcanary.engine._twins import Twins
 from kvcanary.guard._guard import Guard
 from kvcanary.integrations.transformers._layout import Group, Layout, refusal
+from kvcanary.integrations.transformers._logits import LogitsTap
+from kvcanary.integrations.transformers._weights import Driver, seal_weights
 
 Exports = list[tuple[int, torch.Tensor]]
 """For each group, a number of pages and their records."""
@@ -53,6 +55,7 @@ class GuardedCache:
         settings: Settings,
         findings: Findings,
         events: Events,
+        driver: Driver,
     ) -> None:
         self.layout, self.supervisor = layout, Supervisor(settings.mode, findings, events)
         self._stream = processor.inputs_and_outputs.compute_stream
@@ -72,12 +75,23 @@ class GuardedCache:
                     _prove(layout, processor.cache, group)
             except (AttributeError, TypeError) as error:
                 raise refusal(f"its cache has an unknown layout ({error})") from error
-            self.rank = RankGuard(
-                self.groups, rank=ranks.tp_local_rank, scrub_period=settings.scrub_period, twins=twins
+            rank, period, device = (
+                ranks.tp_local_rank,
+                settings.scrub_period,
+                self.groups[0].first_view.device,
             )
+            self.weights, sealed, unsealed = seal_weights(model, device, rank, period, driver)
+            self.rank = RankGuard(
+                self.groups, rank=rank, scrub_period=period, twins=twins, weights=self.weights
+            )
+        self.logits: LogitsTap = processor._kvcanary_logits
         layers = [layer for group in self.groups for layer in group.layers]
         unguarded = [] if twins else ["a store that is skipped in every layer"]
-        events.started(settings.mode, layers, unguarded, self.rank.nbytes, ranks.tp_size)
+        if self.logits.obstacle is not None:
+            unguarded.append(f"logits ({self.logits.obstacle})")
+        events.started(
+            settings.mode, layers, unguarded + unsealed, self.rank.nbytes, ranks.tp_size, sealed=sealed
+        )
 
     @property
     def guards(self) -> list[Guard]:

@@ -87,6 +87,8 @@ class Judge:
         if through == EVERYTHING:
             with self._cache.on_stream():
                 reports.append(self._cache.rank.settle())
+            if (weights := self._cache.weights) and (news := weights.news()):
+                reports[-1].weights.append(news)
         return reports, max(by_step, default=0)
 
     def _judge_all(self, reports: list[Report], last: int, settles: bool) -> None:

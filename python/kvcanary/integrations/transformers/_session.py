@@ -12,6 +12,7 @@ from kvcanary.integrations.transformers._inputs import add_new_tokens
 from kvcanary.integrations.transformers._judge import EVERYTHING, Held, Judge
 from kvcanary.integrations.transformers._layout import engine_class
 from kvcanary.integrations.transformers._requests import Request, Requests
+from kvcanary.integrations.transformers._weights import Driver
 
 Original = Callable[..., Any]
 
@@ -22,10 +23,11 @@ def _reaches_limit(request: Request) -> bool:
 
 
 class Session:
-    def __init__(self, processor: Any, cache: GuardedCache) -> None:
+    def __init__(self, processor: Any, cache: GuardedCache, driver: Driver) -> None:
         self._processor, self._cache, self._supervisor = processor, cache, cache.supervisor
         self._try = cache.fuse.run
         self._checks = Checks(cache)
+        self._weights, self._driver = cache.weights if driver else None, driver
         with cache.on_stream():
             self._requests = Requests(cache.groups, cache.rank.device)
         self._judge = Judge(processor, cache, self._requests, self._checks)
@@ -45,8 +47,9 @@ class Session:
         wrap(processor.offloading_manager, "restore_scheduled_requests", self._restore)
         wrap(processor.output_router, "deliver_batch", self._deliver)
         wrap(processor, "fail_all_requests", self._end)
-        if hasattr(processor.cache, "restore_memory"):
+        if hasattr(processor.background_thread_status, "pause_and_wait"):
             wrap(processor.background_thread_status, "pause_and_wait", self._pause)
+        if hasattr(processor.cache, "restore_memory"):
             wrap(processor.cache, "restore_memory", self._resume)
 
     def turn(self, original: Original, bootstrapping: bool) -> bool:
@@ -55,6 +58,8 @@ class Session:
         self._stepped = self._freed = False
         goes_on: bool = original(processor, bootstrapping=bootstrapping)
         if not self._stepped or not processor.has_pending_requests():
+            if self._driver == "generate_batch" and not processor.has_pending_requests():
+                self._guarded(self._unseal)  # most calls end before the scrub has been round
             self._settle()
         elif self._freed and not processor.use_async_batching:
             # With async batching these audits are queued behind a forward, and are judged with it.
@@ -140,6 +145,7 @@ class Session:
         original(outputs)
 
     def _pause(self, original: Original) -> None:
+        self._guarded(self._unseal)
         self._settle()
         original()
 
@@ -152,6 +158,9 @@ class Session:
     def _end(self, original: Original, error: Exception) -> None:
         """The loop calls this last, however it ends. If that is by an error, other ranks may not."""
         self._hooks.remove()
+        if self._weights:
+            with contextlib.suppress(Exception):  # the device may have failed
+                self._weights.release()
         if self._judge.ranks.count == 1:
             # The error has been kept, and the engine has requests left to fail.
             with contextlib.suppress(Exception):
@@ -188,6 +197,12 @@ class Session:
             self._unsettled = False
             self._catch_up(EVERYTHING)
 
+    def _unseal(self) -> None:
+        if self._weights:
+            with self._cache.on_stream():
+                self._weights.unseal()
+            self._weights.release()
+
     def _before_forward(self, scheduled: Sequence[Any]) -> tuple[list[Request], bool]:
         live, requests, hits = self._requests.live, [], 0
         for entry in scheduled:
@@ -205,6 +220,9 @@ class Session:
         if hits:
             self._judge.counts["hits_audited"] += hits
         self._checks.send_audits()
+        if self._weights:
+            with self._cache.on_stream():
+                self._weights.begin()
         return requests, hits > 0
 
     def _after_forward(
@@ -213,6 +231,8 @@ class Session:
         with self._cache.on_stream():
             batches = self._requests.describe(requests, scheduled)
             add_new_tokens(batches, self._cache.groups, scheduled, inputs, has_hits)
+            if self._weights:  # first, so that the step's verdict waits for it
+                self._weights.end()
             self._checks.add_forward(scheduled, batches)
         self._judge.counts["steps"] += 1
         if self._processor.use_async_batching and all(map(_reaches_limit, requests)):
@@ -241,7 +261,9 @@ class Session:
             judge.admit(state, state.position_offset)
         if (request := self._requests.remove(request_id)) is not None and any(tables):
             self._checks.audit(request, tables, request.written, leaving=True)
-            judge.counts["exits_audited"] += 1
+            self._supervisor.findings.count(
+                {"exits_audited": 1}
+            )  # its result may leave before the next report
             if self._preempted is not None:
                 self._preempted.append((request, tables))
         if self._preempted is not None:
