@@ -113,7 +113,7 @@ def delta_rule(q, k, v, g, beta, initial_state, initial_state_indices, cu_seqlen
 
 def delta_rule_one(
     A_log, dt_bias, q, k, v, a, b, initial_state_source, initial_state_indices, cu_seqlens, **_
-):  # noqa: N803
+):
     return delta_rule(
         q, k, v, *gates(A_log, a, b, dt_bias), initial_state_source, initial_state_indices, cu_seqlens
     )[0]
