@@ -102,6 +102,7 @@ _KINDS = {
             "attention_multiplier": 32**-0.5,
             "mamba_expand": 1,
             "mamba_n_heads": 4,
+            "mamba_n_groups": 2,
             "mamba_d_head": 32,
             "mamba_d_state": 16,
             "mamba_chunk_size": 32,

@@ -48,9 +48,10 @@ def convolve_drafts(
 
 
 def _advance(state, x, dt, a, b, c, d):
-    """One token, with one group of heads. The state is [heads, width, size], and `dt`, `a` and `d` are by head."""
-    state = state * (dt * a).exp()[:, None, None] + (dt[:, None] * x)[:, :, None] * b[0]
-    return state, state @ c[0] + d[:, None] * x
+    """One token. The state is [heads, width, size], and `dt`, `a` and `d` are by head."""
+    b, c = (each.repeat_interleave(len(x) // len(each), 0)[:, None] for each in (b, c))
+    state = state * (dt * a).exp()[:, None, None] + (dt[:, None] * x)[:, :, None] * b
+    return state, (state * c).sum(-1) + d[:, None] * x
 
 
 def scan(
@@ -85,6 +86,15 @@ def scan_drafts(
         inputs = x[:, nth], dt[:, nth], a, b[:, nth], c[:, nth], d
         scan_one(own, *inputs, dt_bias=dt_bias, state_batch_indices=rows, out=out[:, nth])
         intermediate_states_buffer[intermediate_state_indices[rows], nth] = own
+
+
+def keep_accepted(pool, live, accepted, spare, tracked, src_indices_raw=None, **_):
+    """Copies the states after these drafts to these slots. -1 is no draft."""
+    rows = torch.arange(len(live)) if src_indices_raw is None else src_indices_raw
+    kinds = [(pool.temporal, pool.intermediate_ssm), (pool.conv[0], pool.intermediate_conv_window[0])]
+    for slots, drafts in [(live, accepted)] + [(spare, tracked)] * (spare is not None):
+        for states, by_draft in kinds:
+            states[:, slots[drafts >= 0]] = by_draft[:, rows[drafts >= 0], drafts[drafts >= 0]]
 
 
 def gates(a_log, a, b, dt_bias):

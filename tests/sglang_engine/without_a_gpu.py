@@ -10,6 +10,13 @@ from sglang_engine.environment import ON_GPU
 
 _OPS, _SERVER = "sglang.kernels.ops", "sglang.srt"
 
+# SGLang looks these up as it imports its models, which it tries once in a process. None is called.
+for _name in () if ON_GPU else (
+    "sigmoid_gating_delta_rule_update", "gdn_gating", "sigmoid_mul", "qk_gemma_rmsnorm",
+    "qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous",
+):  # fmt: skip
+    setattr(torch.ops.sgl_kernel, f"fused_{_name}_cpu", None)
+
 
 def _triton():
     """SGLang has Triton kernels for all of speculation, which Triton's interpreter runs."""
@@ -31,15 +38,14 @@ def _recurrent_layers(speculates):
     """The copy of a checkpoint in a decode step is SGLang's own kernel, in Triton's interpreter."""
     mamba, linear = f"{_SERVER}.layers.attention.mamba.mamba", f"{_SERVER}.layers.attention.linear"
     qwen = f"{_SERVER}.models.qwen3_5"
-    # First, since SGLang looks these up as it imports the modules.
-    operators = ["sigmoid_gating_delta_rule_update", "gdn_gating", "sigmoid_mul", "qk_gemma_rmsnorm"]
-    operators += ["qk_gemma_rmsnorm_with_gate", "qkvzba_split_reshape_cat_contiguous"]
-    values = {f"torch.ops.sgl_kernel.fused_{name}_cpu": None for name in operators}
+    values = {}
     for module, suffix in [(mamba, "_triton"), (f"{linear}.gdn_backend", ""), (f"{_SERVER}.models.lfm2", "")]:
         values[f"{module}.causal_conv1d_fn{suffix}"] = cpu_mamba.convolve
         values[f"{module}.causal_conv1d_update{suffix}"] = cpu_mamba.convolve_one
     if speculates:
         values[f"{mamba}.causal_conv1d_update_triton"] = cpu_mamba.convolve_drafts
+        backend = f"{_SERVER}.layers.attention.hybrid_linear_attn_backend"
+        values[f"{backend}.scatter_mamba_states_after_mtp_verify"] = cpu_mamba.keep_accepted
     return values | {
         f"{_SERVER}.arg_groups.mamba_hook._platform_supports_mamba_cache_extra_buffer": lambda: True,
         f"{mamba}.mamba_chunk_scan_combined": cpu_mamba.scan,
