@@ -37,6 +37,10 @@ class LayerGroup:
     def first_view(self) -> Tensor:
         return next(iter(next(iter(self.layers.values())).values()))
 
+    @property
+    def block_slots(self) -> int:
+        return self.first_view.shape[1] * self.pages_per_block
+
     def ring_starts(self, lengths: Sequence[int]) -> list[int]:
         """For `Batch.ring_starts`. It is empty if there is no ring."""
         if self.window is None or self.ring_size is None:

@@ -45,6 +45,12 @@ def _table(group: LayerGroup, index: int, prefixes: Sequence[Prefix]) -> np.ndar
     return table
 
 
+def slots_of(group: LayerGroup, index: int, prefix: Prefix, positions: np.ndarray) -> np.ndarray:
+    size = group.first_view.shape[1]
+    slots: np.ndarray = _table(group, index, [prefix])[0, positions // size] * size + positions % size
+    return slots
+
+
 def audit_batches(
     groups: Sequence[LayerGroup], prefixes: Sequence[Prefix], device: torch.device
 ) -> list[Batch]:
@@ -84,9 +90,8 @@ def adoption_batch(group: LayerGroup, index: int, load: Load, device: torch.devi
     """A batch that writes the loaded positions."""
     # A window's older pages are gone, so its chain is computed from the first token.
     prefix, first = load.prefix, 0 if group.window else load.start
-    table, size = _table(group, index, [prefix])[0], group.first_view.shape[1]
-    positions = np.arange(first, prefix.length)
-    slots = np.where(positions < load.start, -1, table[positions // size] * size + positions % size)
+    table, positions = _table(group, index, [prefix])[0], np.arange(first, prefix.length)
+    slots = np.where(positions < load.start, -1, slots_of(group, index, prefix, positions))
     parts = [table, [first], [prefix.identity], [0, len(positions)], load.tokens, positions, slots]
     table_, lengths, identities, starts, tokens, positions_, slots_ = upload(parts, device)
     return Batch(

@@ -36,6 +36,8 @@ class Report:
     weights: list[BadWeights] = field(default_factory=list)
     fault: str | None = None
     """Why the rank has switched its guard off."""
+    digests: dict[int, bytes] = field(default_factory=dict)
+    """By rank, if RunDigests were asked for."""
 
     @property
     def has_findings(self) -> bool:
@@ -67,4 +69,5 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         merged.counts.update(report.counts)
         merged.weights += report.weights
         merged.fault = merged.fault or report.fault
+        merged.digests |= report.digests
     return merged

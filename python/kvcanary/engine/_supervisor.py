@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from kvcanary.engine._events import Events
 from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report
-from kvcanary.engine._results import Findings
+from kvcanary.engine._results import EngineViolation, Findings
 from kvcanary.engine._terms import Terms
 from kvcanary.guard._results import CorruptionError, Damage, Reason
 
@@ -95,11 +95,7 @@ class Supervisor:
         Args:
             newest_step: the last that has been handed to the workers.
         """
-        self.findings.count(report.counts)
-        told = [(rank, block, terms.violation(block, found)) for rank, block, found in report.violations]
-        violations = [violation for _, _, violation in told]
-        self.events.damage(told, report.evidence)
-        self.findings.report(violations, last=False)
+        violations = self._tell(report, terms)
         for bad in report.weights:
             self._weights_are_damaged = True
             self.events.weights_damaged(bad, terms.step(report.step))
@@ -124,6 +120,25 @@ class Supervisor:
             if progress := self._requests.get(request_id):
                 self._decide(request_id, progress, damage, decision, terms)
         return decision if decision.evict or decision.positions or decision.retire else None
+
+    def judge_arrival(self, request_id: str, start: int, report: Report, terms: Terms) -> Decision:
+        """Of a load from `start` on that nothing has read yet, and that was compared with what its request said.
+
+        That may be a client's invention. So it stops no server, even under `raise`, and blames no block.
+        """
+        self._tell(report, terms)
+        decision = Decision()
+        if report.has_findings and self.mode != "log":
+            self._decide(request_id, _Progress(), Damage(start, 0), decision, terms)
+        return decision
+
+    def _tell(self, report: Report, terms: Terms) -> list[EngineViolation]:
+        self.findings.count(report.counts)
+        told = [(rank, block, terms.violation(block, found)) for rank, block, found in report.violations]
+        violations = [violation for _, _, violation in told]
+        self.events.damage(told, report.evidence)
+        self.findings.report(violations, last=False)
+        return violations
 
     def _add_heirs(self, damaged: dict[str, Damage], blocks_of: BlocksOf, decision: Decision) -> None:
         """A verdict knows only its own batch. Other requests may have taken blocks that those in it computed."""
@@ -160,8 +175,8 @@ class Supervisor:
         name, told = terms.name(request_id), Damage(damage.position, terms.step(damage.last_good_step))
         if self._weights_are_damaged:
             obstacle = "the weights that compute it are damaged"
-        elif self.mode == "fail":
-            obstacle = "the mode is fail"
+        elif self.mode != "heal":
+            obstacle = f"the mode is {self.mode}"
         elif progress.last_sent > trusted:
             obstacle = "tokens that may have been computed from the damage have left already"
         elif progress.hits >= MOST_HITS:

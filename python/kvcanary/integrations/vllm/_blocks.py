@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from kvcanary.engine._groups import Block
-from kvcanary.engine._prefixes import Prefix
-from kvcanary.integrations.vllm._identity import identity_of
+from kvcanary.engine._prefixes import Load, Prefix
+from kvcanary.integrations.vllm._identity import content_of, identity_of
 
 Tables = Sequence[Sequence[int]]
 """A request's blocks in every cache group."""
@@ -14,7 +14,7 @@ Tables = Sequence[Sequence[int]]
 
 class Blocks:
     def __init__(self, scheduler: Any, guarded: Sequence[int]) -> None:
-        self._manager, self._guarded = scheduler.kv_cache_manager, guarded
+        self._manager, self.guarded = scheduler.kv_cache_manager, guarded
         self._pool = self._manager.block_pool
         groups = scheduler.kv_cache_config.kv_cache_groups
         self._sizes = [group.block_size for group in groups]
@@ -29,8 +29,12 @@ class Blocks:
 
     def prefix(self, request: Any, tables: Tables, length: int) -> Prefix:
         return Prefix(
-            request.request_id, [tables[index] for index in self._guarded], length, identity_of(request)
+            request.request_id, [tables[index] for index in self.guarded], length, identity_of(request)
         )
+
+    def load(self, request: Any, tables: Tables, start: int, end: int) -> Load:
+        tokens = list((content_of(request) or request.all_token_ids)[:end])
+        return Load(self.prefix(request, tables, end), start, tokens)
 
     def with_ends(self, tables: Tables) -> Iterator[tuple[int, Block]]:
         for size, table in zip(self._sizes, tables, strict=True):
@@ -38,11 +42,11 @@ class Blocks:
                 if block != self._pool.null_block.block_id:
                     yield number * size, Block(0, block)
 
-    def between(self, tables: Tables, start: int, end: int) -> list[int]:
-        """The guarded blocks that hold any of these positions."""
+    def between(self, tables: Tables, start: int, end: int, *, only: int | None = None) -> list[int]:
+        """The guarded blocks that hold any of these positions. `only` is a group's place among the guarded."""
         return [
             block
-            for index in self._guarded
+            for index in (self.guarded if only is None else [self.guarded[only]])
             for block in tables[index][start // self._sizes[index] : -(-end // self._sizes[index])]
             if block != self._pool.null_block.block_id
         ]

@@ -1,13 +1,14 @@
 """Audits of requests that finish or give their blocks up, and the outputs that wait for them."""
 
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
-from kvcanary.engine._prefixes import Prefix
+from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._report import Report, merge
 from kvcanary.integrations.vllm._blocks import Tables
+from kvcanary.integrations.vllm._carrier import digest
 from kvcanary.integrations.vllm._worker import audit
 
 
@@ -25,6 +26,8 @@ class Audit:
     """The last forward that runs before it."""
     exits: list[Exit]
     future: Any
+    then: Callable[[Report], None] | None = None
+    """Gets the report once it has been judged."""
 
 
 @dataclass
@@ -52,6 +55,13 @@ class Exits:
         exits, self.unsent = self.unsent, []
         future = self._executor.collective_rpc(audit, args=([each.prefix for each in exits],), non_block=True)
         self.running.append(Audit(step, after_step, exits, future))
+
+    def send_digests(
+        self, step: int, after_step: int, subject: Prefix | Load, then: Callable[[Report], None]
+    ) -> None:
+        """They take their turn among the audits."""
+        future = self._executor.collective_rpc(digest, args=(subject,), non_block=True)
+        self.running.append(Audit(step, after_step, [], future, then))
 
     def wait(self, sent: Audit) -> Report | None:
         return merge(sent.future.result())

@@ -43,6 +43,13 @@ def recompute(scheduler: Any, request: Any, unsent: Sequence[Any], tokens_in_fli
         request.prefill_stats = request.prefill_stats or output.prefill_stats
 
 
+def drop_load(scheduler: Any, request: Any) -> None:
+    """For one that waits with a finished load: it gives the blocks up, as if the load had failed, and computes them."""
+    request.num_computed_tokens = 0
+    scheduler._refresh_queued_workload(request)
+    scheduler.failed_recving_kv_req_ids.add(request.request_id)
+
+
 def fail(scheduler: Any, request: Any) -> Any:
     """Ends it as vLLM ends one whose KV failed to load. Returns the output that says so."""
     scheduler.finish_requests(request.request_id, RequestStatus.FINISHED_ERROR)

@@ -12,6 +12,7 @@ from kvcanary.engine._events import Events
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._groups import Block
 from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._report import Report
 from kvcanary.engine._results import Findings
 from kvcanary.engine._supervisor import Decision, Supervisor
@@ -56,9 +57,18 @@ class SchedulerGuard:
         wrap(scheduler, "reset_prefix_cache", self._reset)
         wrap(scheduler, "shutdown", self._shutdown)
         wrap(scheduler, "has_unfinished_requests", self._has_unfinished)
-        self._connector = None
+        self.connector = None
         if scheduler.connector is not None:
-            self._connector = ConnectorWatch(scheduler, self._blocks, self._fuse, self._finish_audits_of)
+            self.connector = ConnectorWatch(
+                scheduler,
+                executor,
+                self._blocks,
+                self._fuse,
+                events,
+                before_load=self._finish_audits_of,
+                digest=self._send_digests,
+                judge_arrival=self._judge_arrival,
+            )
 
     def totals(self) -> Totals:
         self._count_forwards()
@@ -111,7 +121,7 @@ class SchedulerGuard:
     def _give_orders(self, scheduled: Any) -> None:
         # Audits go first, since this step may write to the blocks that their requests have given up.
         self._send_audits()
-        loads = self._connector.take_loads(scheduled) if self._connector else []
+        loads, moves = self.connector.take_orders(scheduled) if self.connector else ([], None)
         self._checks += len(loads)
         if scheduled.total_num_scheduled_tokens:
             self._checks = self._last_forward = self._checks + 1
@@ -123,7 +133,7 @@ class SchedulerGuard:
             if any(arrival := Arrival(identity_of(request), content_of(request))):
                 arrivals[new.req_id] = arrival
         self._in_flight.append(scheduled)
-        scheduled.kvcanary = Orders(self._checks, arrivals, loads)
+        scheduled.kvcanary = Orders(self._checks, arrivals, loads, moves)
 
     def _admit(self, request: Any, cached: int) -> None:
         self._supervisor.admit(request.request_id, self._checks, cached)
@@ -152,8 +162,8 @@ class SchedulerGuard:
         """An abort is audited too, for the sake of the blocks that it leaves in the prefix cache."""
         self._audit(request)
         self._with_stop_strings.discard(request.request_id)
-        if self._connector:
-            self._connector.forget(request.request_id)
+        if self.connector:
+            self.connector.forget(request.request_id)
         if request.status in (RequestStatus.FINISHED_ABORTED, RequestStatus.FINISHED_IGNORED):
             self._exits.held.pop(request.request_id, None)
         if request.request_id not in self._exits.held:
@@ -164,6 +174,10 @@ class SchedulerGuard:
             self._checks += 1
             self.findings.count({"exits_audited": len(self._exits.unsent)})
             self._exits.send(self._checks, self._last_forward)
+
+    def _send_digests(self, subject: Prefix | Load, then: Callable[[Report], None]) -> None:
+        self._checks += isinstance(subject, Load)  # its adoption
+        self._exits.send_digests(self._checks, self._last_forward, subject, then)
 
     def _finish_audits_of(self, blocks: set[int] | None) -> None:
         """Waits for the audits that read any of these blocks, or for all. They are judged in their turn."""
@@ -218,6 +232,8 @@ class SchedulerGuard:
         while running and running[0].step < before:
             if report := self._exits.wait(running[0]):
                 self._judge(report)
+                if running[0].then:
+                    running[0].then(report)
             sent = running.popleft()
             for each in sent.exits:
                 self._supervisor.audited(each.request.request_id, sent.step)
@@ -245,11 +261,18 @@ class SchedulerGuard:
         ):
             self._carry_out(decision)
 
+    def _judge_arrival(self, request: Any, start: int, report: Report) -> None:
+        decision = self._supervisor.judge_arrival(request.request_id, start, report, self._terms)
+        if decision.heal:
+            _requests.drop_load(self._scheduler, request)
+        elif decision.fail:
+            self._leaving.append((request, _requests.fail(self._scheduler, request)))
+
     def _count_forwards(self) -> None:
         counts = {"steps": self._uncounted_forwards}
         self._uncounted_forwards = 0
-        if self._connector:
-            counts["pages_unverified"], self._connector.pages_adopted = self._connector.pages_adopted, 0
+        if self.connector:
+            counts["pages_unverified"], self.connector.pages_adopted = self.connector.pages_adopted, 0
         self.findings.count(counts)
 
     def _find(self, request_id: str) -> Any:
@@ -282,8 +305,8 @@ class SchedulerGuard:
             )
         # Last, since a request may still publish blocks as it frees them.
         self._blocks.evict(decision.evict, [each for of_request in hashes for each in of_request])
-        if self._connector and any(hashes) and not self._connector.purge(each[0] for each in hashes if each):
-            self._events.kept_outside(type(self._scheduler.connector).__name__)
+        if self.connector and any(hashes):
+            self.connector.purge(each[0] for each in hashes if each)
         for block in decision.retire:
             self._events.worn_out(block, retired=self._blocks.retire(block))
 

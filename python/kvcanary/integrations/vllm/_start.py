@@ -101,18 +101,18 @@ def _start(core: Any, settings: Settings) -> None:
     if len(ranks) > 1:
         gather_from_all_ranks(core.model_executor)
     coverage = ranks[0]
-    core.scheduler.kvcanary = SchedulerGuard(
+    core.scheduler.kvcanary = guard = SchedulerGuard(
         core.scheduler, core.model_executor, settings.mode, events, coverage.groups
     )
     core._kvcanary_unseal = unseal if coverage.sealed else None
-    unguarded = list(coverage.unguarded)
-    if core.scheduler.connector is not None:
-        unguarded.append("pages on their way through the connector, which are taken as they come")
+    unguarded, nbytes = coverage.unguarded, coverage.nbytes
+    if guard.connector:
+        unguarded, nbytes = unguarded + guard.connector.unguarded, nbytes + guard.connector.nbytes
     events.started(
         settings.mode,
         coverage.layers,
         unguarded,
-        coverage.nbytes,
+        nbytes,
         len(ranks),
         state_layers=coverage.state_layers,
         sealed=coverage.sealed,

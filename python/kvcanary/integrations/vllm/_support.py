@@ -22,6 +22,7 @@ METHODS: Methods = {
         "_handle_stopped_request": ("request",),
         "_free_request": ("request",),
         "_update_waiting_for_remote_kv": ("request",),
+        "_refresh_queued_workload": ("request",),
         "finish_requests": (),
         "has_unfinished_requests": (),
         "reset_prefix_cache": (),

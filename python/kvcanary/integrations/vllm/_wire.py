@@ -30,6 +30,21 @@ class Arrival(NamedTuple):
     """Its tokens with content ids in place of placeholders, if it has any."""
 
 
+class Move(NamedTuple):
+    group: int
+    """Its place among the guarded ones."""
+    blocks: list[int]
+    places: list[int]
+    """Where each block is on the host."""
+
+
+class Moves(NamedTuple):
+    """The blocks that a connector has offloaded, and those that it starts to bring back."""
+
+    stores: list[Move]
+    loads: list[Move]
+
+
 class Orders(NamedTuple):
     """Rides on a SchedulerOutput, as `kvcanary`. Steps without it, such as warm-ups, are not checked."""
 
@@ -37,6 +52,7 @@ class Orders(NamedTuple):
     """The number of the last check that it asks for."""
     arrivals: dict[str, Arrival]
     loads: list[Load]
+    moves: Moves | None = None
 
 
 class ReportingOutput(ModelRunnerOutput):  # type: ignore[misc]

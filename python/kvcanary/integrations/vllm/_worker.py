@@ -9,15 +9,17 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._prefixes import Prefix
+from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
+from kvcanary.engine._run_digests import RunDigests
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
+from kvcanary.integrations.vllm._carrier import OffloadedRecords
 from kvcanary.integrations.vllm._states import StateTables
 from kvcanary.integrations.vllm._support import check_runner
 from kvcanary.integrations.vllm._weights import follow_weights, seal_weights
@@ -86,6 +88,9 @@ def unseal(worker: Any) -> None:
 
 
 class WorkerGuard:
+    offloaded: OffloadedRecords
+    """Only with a connector."""
+
     def __init__(self, worker: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
         runner = worker.model_runner
         self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
@@ -118,6 +123,11 @@ class WorkerGuard:
     def audit(self, prefixes: Sequence[Prefix]) -> Pending:
         check = self._fuse.run(self.rank.audit, prefixes)
         return Pending(lambda: (check and self._fuse.run(check.report, counts=True)) or self._fault())
+
+    def digest(self, subject: Prefix | Load) -> Pending:
+        self._fuse.run(self._join)
+        digests = self._fuse.run(RunDigests, self.rank, subject)
+        return Pending(lambda: (digests and self._fuse.run(digests.report)) or self._fault())
 
     def _fault(self) -> Report | None:
         return (
@@ -176,6 +186,8 @@ class WorkerGuard:
         orders: Orders | None = getattr(scheduled, "kvcanary", None)
         if orders is not None:
             self._scheduled = scheduled
+            if orders.moves:
+                self.offloaded.follow(orders.moves)
             if scheduled.kv_cache_block_copies and not orders.loads:
                 self._follow_copies()
 

@@ -1,7 +1,6 @@
 """HiCache: records go to the host and back with their pages, and bad copies are dropped."""
 
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import Tensor
 
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._host_records import HostRecords
 from kvcanary.engine._prefixes import Load
 from kvcanary.integrations.sglang._healing._checks import Checks
 
@@ -45,10 +45,9 @@ class HiCache:
         self._tree, self._controller, self._checks, self._fuse = tree, tree.cache_controller, checks, fuse
         self._rank = rank = checks.rank
         pools = [tree.host_pool_group.get_pool(name) for name in _POOLS[: len(rank.groups)]]
-        self._rows = [rank.new_records(index, pool.size, "cpu") for index, pool in enumerate(pools)]
+        tables = [rank.new_records(index, pool.size, "cpu") for index, pool in enumerate(pools)]
+        self._records = HostRecords(rank, tables)
         self._known = [torch.zeros(pool.size, dtype=torch.bool, device="cpu") for pool in pools]
-        self._copying: deque[tuple[Any, int, Tensor, Tensor]] = deque()
-        """Records on their way to the host: an event, the group, the host slots and the rows."""
         for pool, known in zip(pools, self._known, strict=True):
             hooks.wrap(pool, "alloc", self._forgetting(known))
         hooks.wrap(self._controller, "start_writing", self._write)
@@ -103,39 +102,18 @@ class HiCache:
         return result
 
     def _copy_out(self) -> None:
-        self._store()
         with self._checks.in_turn():
             for index, host, device in _transfers(self._controller.write_queue):
-                rows, event = self._rank.records(index, _kept(device)).to("cpu", non_blocking=True), None
-                if self._rank.device.type == "cuda":
-                    event = torch.cuda.current_stream(self._rank.device).record_event()
-                self._copying.append((event, index, host, rows))
+                self._records.keep(index, host, _kept(device))
                 self._known[index][host] = True
-
-    def _store(self, needed: Sequence[tuple[int, Tensor]] = ()) -> None:
-        """Waits only for these groups' host slots. The newest copies are behind the forward in flight."""
-        waits = [
-            any(index == group and torch.isin(host, slots).any() for group, slots in needed)
-            for _, index, host, _ in self._copying
-        ]
-        for nth in range(len(waits)):
-            event, index, host, rows = self._copying[0]
-            if event is not None:
-                if not (any(waits[nth:]) or event.query()):
-                    return
-                event.synchronize()
-            self._rows[index][host] = rows
-            self._copying.popleft()
 
     def _copy_in(self) -> None:
         # The load waits for the stream of the forwards, and may fill slots that are yet to be audited.
         self._checks.send_audits()
-        transfers = list(_transfers(self._controller.load_queue))
-        self._store([(index, host) for index, host, _ in transfers])
         with self._checks.in_turn():
-            for index, host, device in transfers:
+            for index, host, device in _transfers(self._controller.load_queue):
                 known = self._known[index][host]
-                self._rank.restore_records(index, _kept(device), self._rows[index][host], known)
+                self._rank.restore_records(index, _kept(device), self._records.rows(index, host), known)
 
     def _note_unknown(self, parameters: Any, operations: Sequence[Any]) -> None:
         unknown = [

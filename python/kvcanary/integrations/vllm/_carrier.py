@@ -1,0 +1,73 @@
+"""One rank's part in moving records with a connector's pages. The functions are remote calls."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from kvcanary.engine._evidence import Evidence
+from kvcanary.engine._host_records import HostRecords
+from kvcanary.engine._inspector import place_of
+from kvcanary.engine._prefixes import Load, Prefix
+from kvcanary.engine._rank import RankGuard
+from kvcanary.engine._run_digests import layout_of
+from kvcanary.engine._upload import upload
+from kvcanary.integrations.vllm._wire import Move, Moves, Pending
+
+_MOST_HOST_BYTES = 2**31
+
+
+class RankFacts(NamedTuple):
+    layout: bytes
+    layers: list[tuple[int, ...]]
+    """Of each guarded group."""
+    place: Evidence
+    capacity: int
+    """How many offloaded blocks it has room for the records of."""
+    nbytes: int
+
+
+@torch.inference_mode()
+def start_carrier(worker: Any, places: int) -> RankFacts:
+    """`places` is how many blocks the offload tiers hold."""
+    guard = worker.model_runner.kvcanary
+    rank: RankGuard = guard.rank
+    guard.offloaded = offloaded = OffloadedRecords(rank, places)
+    layers = [tuple(group.layers) for group in rank.groups]
+    return RankFacts(layout_of(rank), layers, place_of(rank.device, 0), *offloaded.room)
+
+
+@torch.inference_mode()
+def digest(worker: Any, subject: Prefix | Load) -> Pending:
+    pending: Pending = worker.model_runner.kvcanary.digest(subject)
+    return pending
+
+
+class OffloadedRecords:
+    def __init__(self, rank: RankGuard, places: int) -> None:
+        self._rank = rank
+        shapes = [
+            rank.new_records(index, group.block_slots, "meta") for index, group in enumerate(rank.groups)
+        ]
+        widest = max(shapes, key=torch.numel)
+        capacity = min(places, _MOST_HOST_BYTES // widest.nbytes)
+        # A place holds a block of any one group, so all tables lie over the same memory.
+        memory = torch.empty(capacity, widest.numel(), dtype=widest.dtype, device="cpu")
+        self.room = capacity, memory.nbytes
+        self._records = HostRecords(
+            rank, [memory[:, : each.numel()].unflatten(1, each.shape) for each in shapes]
+        )
+
+    def follow(self, moves: Moves) -> None:
+        """Before a step. A block may be stored and then filled by a load, so stores go first."""
+        for move in moves.stores:
+            self._records.keep(move.group, *self._tensors(move))
+        for move in moves.loads:
+            places, slots = self._tensors(move)
+            rows = self._records.rows(move.group, places)
+            self._rank.restore_records(move.group, slots, rows, torch.ones(len(rows), device="cpu"))
+
+    def _tensors(self, move: Move) -> tuple[torch.Tensor, torch.Tensor]:
+        size = self._rank.groups[move.group].block_slots
+        (slots,) = upload([np.add.outer(np.multiply(move.blocks, size), np.arange(size))], self._rank.device)
+        return torch.tensor(move.places, device="cpu"), slots
