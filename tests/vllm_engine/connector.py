@@ -98,3 +98,70 @@ class DictConnector(KVConnectorBase_V1, SupportsHMA):
     def get_finished(self, finished_req_ids):
         arrived, self._arrived = self._arrived, set()
         return None, arrived
+
+
+PARKED = {}
+"""By the prefill's request id, for each group and each of its blocks, that group's layers."""
+
+
+class PeerConnector(DictConnector):
+    """Stands in for NIXL's, with one engine as both ends. A request that says `fails` has its load fail."""
+
+    layers = None
+
+    def __init__(self, vllm_config, role, kv_cache_config):
+        super().__init__(vllm_config, role, kv_cache_config)
+        self._failed = set()
+
+    def get_num_new_matched_tokens(self, request, num_computed_tokens):
+        self._starts[request.request_id] = num_computed_tokens // self._size
+        if (request.kv_transfer_params or {}).get("do_remote_prefill"):
+            return request.num_prompt_tokens - num_computed_tokens, True
+        return 0, False
+
+    def update_state_after_alloc(self, request, blocks, num_external_tokens):
+        if num_external_tokens:
+            params, first = request.kv_transfer_params, self._starts[request.request_id]
+            params["do_remote_prefill"] = False
+            self._moves.arriving.add(request.request_id)
+            for group, table in enumerate(blocks.get_block_ids()):
+                for block, pages in list(zip(table, PARKED[params["parked"]][group], strict=False))[first:]:
+                    self._moves.loads += [(group, block, pages, "fails" in params)] if block else []
+
+    def build_connector_meta(self, scheduler_output):
+        moves, self._moves = self._moves, Moves()
+        return moves
+
+    def request_finished_all_groups(self, request, block_ids):
+        if not (request.kv_transfer_params or {}).get("do_remote_decode"):
+            return False, None
+        PARKED[name := request.request_id] = [
+            [[cache[block].clone() for cache in caches] for block in table]
+            for caches, table in zip(PeerConnector.layers, block_ids, strict=True)
+        ]
+        return False, {
+            "do_remote_prefill": True,
+            "remote_engine_id": "P",
+            "remote_request_id": name,
+            "parked": name,
+        }
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        PeerConnector.layers = self._layers
+
+    def start_load_kv(self, forward_context, **kwargs):
+        moves = self._get_connector_metadata()
+        for group, block, pages, fails in moves.loads:
+            if fails:
+                self._failed.add(block)
+            for cache, page in zip(self._layers[group], pages, strict=True) if not fails else ():
+                cache[block] = page
+        self._arrived |= moves.arriving
+
+    def get_block_ids_with_load_errors(self):
+        failed, self._failed = self._failed, set()
+        return failed
+
+    def shutdown(self):
+        PeerConnector.layers = None

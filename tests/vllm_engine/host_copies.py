@@ -69,7 +69,9 @@ class BlockCopies:
 def host_copies():
     """On a GPU, SimpleCPUOffloadConnector runs whole."""
     with contextlib.ExitStack() as stack:
-        stack.enter_context(mock.patch.object(CPUOffloadingSpec, "get_worker", lambda *args: ChunkCopies(*args)))
+        stack.enter_context(
+            mock.patch.object(CPUOffloadingSpec, "get_worker", lambda *args: ChunkCopies(*args))
+        )
         if not ON_GPU:
             no_cuda = mock.Mock(wraps=torch, int8=torch.int8, cuda=mock.Mock(), Event=mock.Mock())
             no_cuda.cuda.Stream.priority_range.return_value = 0, 0

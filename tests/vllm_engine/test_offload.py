@@ -31,7 +31,10 @@ def start(model, mode, tier="chunked", *, room=2**22, among_others=False, more=N
     extra = extra | {"cpu_bytes_to_use": room} | (more or {})
     config = {"kv_connector": name, "kv_role": "kv_both", "kv_connector_extra_config": extra}
     if among_others:
-        config |= {"kv_connector": "MultiConnector", "kv_connector_extra_config": {"connectors": [config.copy()]}}
+        config |= {
+            "kv_connector": "MultiConnector",
+            "kv_connector_extra_config": {"connectors": [config.copy()]},
+        }
     return Engine(model, mode, kv_transfer_config=KVTransferConfig(**config), **options)
 
 
@@ -110,7 +113,10 @@ def test_the_host_may_hold_another_computation_of_the_same_tokens(models, tier):
         assert engine.generate({"again": LONGER}, 2, prompt_logprobs=1)["again"].cached == 0
         rounding.remove()
         leave_on_the_host(engine)
-        assert all(torch.equal(old[used := old.any(1)], new[used]) for old, new in zip(before, host_memory(), strict=True))
+        assert all(
+            torch.equal(old[used := old.any(1)], new[used])
+            for old, new in zip(before, host_memory(), strict=True)
+        )
         assert engine.generate({"hit": LONGER}, 2)["hit"].cached == 4 * PAGE
         assert engine.stats().pages_unverified == 0
 
@@ -129,7 +135,9 @@ def test_no_false_alarm_while_blocks_and_places_are_reused(models, kind, tier, m
     stems = [prompt(3 * PAGE, seed) for seed in range(7)]
     options = {"async_scheduling": True, "num_gpu_blocks_override": 12 if kind == "llama" else 18}
     with start(models[kind], "raise", tier, room=3 * 2**19, more=more, **options) as engine:
-        loads = mock.patch.object(rank := worker_of(engine).rank, "restore_records", wraps=rank.restore_records)
+        loads = mock.patch.object(
+            rank := worker_of(engine).rank, "restore_records", wraps=rank.restore_records
+        )
         with loads as restored:
             for turn in range(8):
                 picks = [stems[(turn * turn + 2 * nth + turn // 2) % 7] for nth in range(3)]
