@@ -17,7 +17,9 @@ class ChunkCopies(OffloadingWorker):
     def __init__(self, spec, caches):
         self._caches, self._per_chunk, self._finished = caches, spec.blocks_per_chunk, []
         self.host = [
-            torch.zeros(spec.num_chunks * self._per_chunk, each.page_size_bytes, dtype=torch.int8)
+            torch.zeros(
+                spec.num_chunks * self._per_chunk, each.page_size_bytes, dtype=torch.int8, device="cpu"
+            )
             for each in caches.tensors
         ]
 

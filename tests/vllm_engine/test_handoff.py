@@ -188,6 +188,7 @@ def test_a_request_does_not_wait_for_a_guard_that_has_switched_itself_off(models
 
 def test_an_unknown_connector_gets_no_manifest(models):
     with start(models["llama"], "raise", known=False) as engine:
-        assert "kvcanary" not in (params := prefill(engine))
+        params = prefill(engine)
+        assert "kvcanary" not in params
         go_on(engine, params)
         assert engine.stats().pages_unverified == PAGES

@@ -1,5 +1,6 @@
 """Records go to the host and back with the pages of vLLM's own offloading connectors."""
 
+import time
 from unittest import mock
 
 import pytest
@@ -39,7 +40,8 @@ def start(model, mode, tier="chunked", *, room=2**22, among_others=False, more=N
 
 
 def leave_on_the_host(engine):
-    for _ in range(100):
+    deadline = time.monotonic() + 30
+    while time.monotonic() < deadline:
         engine.llm.llm_engine.step()
         if not engine.scheduler.has_requests() and engine.llm.reset_prefix_cache():
             return

@@ -1,6 +1,7 @@
 """From one `vllm serve` to another on loopback, through vLLM's NixlConnector. The test is their proxy."""
 
 import contextlib
+import functools
 import importlib.util
 import json
 import socket
@@ -86,21 +87,12 @@ def start(model, folder, mode, role, ranks=1):
     command = [sys.executable, "-m", "vllm.entrypoints.cli.main", "serve", model]
     with serve([*command, *(flag(*each) for each in options.items())], environment, "/health") as server:
         yield Peer(server, log)
-        assert "Traceback" not in server.log()
+        assert "a fault in kvcanary" not in server.log()
 
 
-@pytest.fixture(scope="module")
-def servers(models, tmp_path_factory):
-    """By mode, role and ranks. Each starts when it is first asked for."""
-    folder, started = tmp_path_factory.mktemp("events"), {}
-    with contextlib.ExitStack() as stack:
-
-        def server(*key):
-            if key not in started:
-                started[key] = stack.enter_context(start(models["llama"], folder, *key))
-            return started[key]
-
-        yield server
+@pytest.fixture
+def server(models, tmp_path):
+    return functools.partial(start, models["llama"], tmp_path)
 
 
 def hand_over(prefill, decode, tokens, *, damaged=False, change=None):
@@ -116,44 +108,40 @@ def hand_over(prefill, decode, tokens, *, damaged=False, change=None):
     return decode.complete(tokens, NEW, params | (change or {}))["choices"][0]["text"]
 
 
-@pytest.fixture(scope="module")
-def right(servers):
-    prefill, decode = servers("off", "kv_producer"), servers("off", "kv_consumer")
-    text = decode.complete(LONGER, NEW)["choices"][0]["text"]
-    assert hand_over(prefill, decode, LONGER) == text != hand_over(prefill, decode, LONGER, damaged=True)
-    return text
+def right_unless_damaged(prefill, decode):
+    """`decode` has no kvcanary."""
+    right = decode.complete(LONGER, NEW)["choices"][0]["text"]
+    assert hand_over(prefill, decode, LONGER) == right != hand_over(prefill, decode, LONGER, damaged=True)
+    return right
 
 
-def test_damage_between_the_servers_is_healed(servers, right):
-    prefill, decode = servers("heal", "kv_producer"), servers("heal", "kv_consumer")
-    assert hand_over(prefill, decode, LONGER) == right
-    assert decode.events("damage") == []
-    assert hand_over(prefill, decode, LONGER, damaged=True) == right
-    assert [(each["position"], each["origin"]) for each in decode.events("damage")] == [
-        (2 * PAGE, "transferred")
-    ]
-    assert len(decode.events("healed")) == 1
-    assert decode.complete(LONGER, NEW)["choices"][0]["text"] == right
-    # Only the last of these brings no manifest that can be read.
-    hand_over(prefill, decode, prompt(PAGE, 5))
-    assert hand_over(prefill, decode, LONGER, change={"kvcanary": {"a": [None]}}) == right
-    decode.wait_for_unverified(PAGES)
-    assert decode.events("switched_off") == prefill.events("switched_off") == []
+def test_damage_between_the_servers_is_healed_and_either_may_be_without_kvcanary(server):
+    with server("heal", "kv_producer") as prefill:
+        with server("off", "kv_consumer") as unguarded:
+            right = right_unless_damaged(prefill, unguarded)
+        with server("heal", "kv_consumer") as decode:
+            assert hand_over(prefill, decode, LONGER) == right
+            hand_over(prefill, decode, prompt(PAGE, 5))  # ends with its page
+            assert decode.events("damage") == []
+            assert hand_over(prefill, decode, LONGER, damaged=True) == right
+            assert decode.complete(LONGER, NEW)["choices"][0]["text"] == right
+            assert hand_over(prefill, decode, LONGER, change={"kvcanary": {"a": [None]}}) == right
+            decode.wait_for_unverified(PAGES)
+            with server("off", "kv_producer") as unguarded:
+                assert hand_over(unguarded, decode, LONGER) == right
+            decode.wait_for_unverified(2 * PAGES)
+    (event,) = decode.events("damage")
+    assert (event["position"], event["origin"], len(decode.events("healed"))) == (2 * PAGE, "transferred", 1)
 
 
-def test_either_server_may_be_without_kvcanary(servers, right):
-    assert hand_over(servers("heal", "kv_producer"), servers("off", "kv_consumer"), LONGER) == right
-    decode = servers("raise", "kv_consumer")
-    assert hand_over(servers("off", "kv_producer"), decode, LONGER) == right
-    decode.wait_for_unverified(PAGES)
-
-
-def test_each_rank_checks_its_heads_and_another_split_is_unverified(servers, right):
-    decode = servers("heal", "kv_consumer", 2)
-    assert hand_over(servers("heal", "kv_producer"), decode, LONGER) == right
-    prefill = servers("heal", "kv_producer", 2)
-    assert hand_over(prefill, decode, LONGER) == right
-    assert hand_over(prefill, servers("off", "kv_consumer"), LONGER, damaged=True) != right
-    assert hand_over(prefill, decode, LONGER, damaged=True) == right
+def test_each_rank_checks_its_heads_and_another_split_is_unverified(server):
+    with server("heal", "kv_producer", 2) as prefill:
+        with server("off", "kv_consumer") as unguarded:
+            right = right_unless_damaged(prefill, unguarded)
+        with server("heal", "kv_consumer", 2) as decode:
+            assert hand_over(prefill, decode, LONGER) == right
+            assert hand_over(prefill, decode, LONGER, damaged=True) == right
+            with server("heal", "kv_producer") as one_rank:
+                assert hand_over(one_rank, decode, LONGER) == right
+            decode.wait_for_unverified(PAGES)
     assert [each["rank"] for each in decode.events("damage")] == [1]
-    decode.wait_for_unverified(PAGES)

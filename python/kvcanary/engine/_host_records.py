@@ -2,6 +2,7 @@
 
 from collections import deque
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +15,7 @@ class HostRecords:
 
     def __init__(self, rank: RankGuard, tables: Sequence[Tensor]) -> None:
         self._rank, self._tables = rank, tables
-        self._copying: deque[tuple[torch.cuda.Event | None, int, Tensor, Tensor]] = deque()
+        self._copying: deque[tuple[Any, int, Tensor, Tensor]] = deque()
         """Records on their way to the host: an event, the group, the places and the rows."""
 
     def keep(self, index: int, places: Tensor, slots: Tensor) -> None:

@@ -53,7 +53,9 @@ class RunDigests:
             start = max(start, (prefix.length - group.window) // size * size)
         (slots,) = upload([slots_of(group, index, prefix, np.arange(start, prefix.length))], rank.device)
         words = slots.new_empty(len(slots), 2)
-        for part, target in zip(slots.split(_SLOTS_AT_ONCE), words.split(_SLOTS_AT_ONCE), strict=True):
+        for part, target in zip(
+            torch.split(slots, _SLOTS_AT_ONCE), torch.split(words, _SLOTS_AT_ONCE), strict=True
+        ):
             rows = rank.new_records(index, len(part), rank.device)
             guard._native.gather(part, False, False, rows)  # as an export has them
             target.copy_(rows[:, _POSITION_AND_KV])

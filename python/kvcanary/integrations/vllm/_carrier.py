@@ -55,7 +55,7 @@ class OffloadedRecords:
         memory = torch.empty(capacity, widest.numel(), dtype=widest.dtype, device="cpu")
         self.room = capacity, memory.nbytes
         self._records = HostRecords(
-            rank, [memory[:, : each.numel()].unflatten(1, each.shape) for each in shapes]
+            rank, [memory[:, : each.numel()].view(capacity, *each.shape) for each in shapes]
         )
 
     def follow(self, moves: Moves) -> None:

@@ -92,7 +92,9 @@ class ConnectorWatch:
 
     def take_orders(self, scheduled: Any) -> tuple[list[Load], Moves | None]:
         """The loads that are to be adopted, and the records that go to the host or come back."""
-        moves = self._offload and self._offload.follow(_leaves(scheduled.kv_connector_metadata, "metadata"))
+        moves = None
+        if self._offload:
+            moves = self._offload.follow(_leaves(scheduled.kv_connector_metadata, "metadata"))
         self._has_unsent_loads = False
         if self._to_purge:
             self.purge(())

@@ -114,15 +114,16 @@ class Offload:
 
     def follow(self, metadata: Sequence[Any]) -> Moves | None:
         """What a step's workers are to do first. Records are whole only after a step, so its own stores wait."""
-        stores, loads, first = self._stored_late, [], 0
-        self._stored_late = []
+        stores, self._stored_late, first = self._stored_late, [], 0
+        loads: list[Copy] = []
         for nth, tier in self._tiers.items():
             copies = tier.read(metadata[nth])
             loads += self._loading(copies.loads, first)
             stores += self._storing(copies.stores_before, first)
             self._stored_late += self._storing(copies.stores_after, first)
             first += tier.places
-        return Moves(_moves(stores, self._guarded), _moves(loads, self._guarded)) if stores or loads else None
+        latest = {copy.place: copy for copy in stores}.values()  # a reset frees places at once
+        return Moves(_moves(latest, self._guarded), _moves(loads, self._guarded)) if stores or loads else None
 
     def _storing(self, copies: list[Copy], first: int) -> Iterator[Copy]:
         for group, block, place in copies:

@@ -263,9 +263,9 @@ class SchedulerGuard:
 
     def _judge_arrival(self, request: Any, start: int, report: Report) -> None:
         decision = self._supervisor.judge_arrival(request.request_id, start, report, self._terms)
-        if decision.heal:
+        if decision.heal or decision.fail:  # one that ends would otherwise offer its blocks to the caches
             _requests.drop_load(self._scheduler, request)
-        elif decision.fail:
+        if decision.fail:
             self._leaving.append((request, _requests.fail(self._scheduler, request)))
 
     def _count_forwards(self) -> None:
