@@ -45,6 +45,8 @@ class Report:
     """Why the rank has switched its guard off."""
     logits: dict[str, BadLogits] = field(default_factory=dict)
     """Those of `requests` in which nothing but the logits is wrong."""
+    digests: dict[int, bytes] = field(default_factory=dict)
+    """By rank, if RunDigests were asked for."""
 
     @property
     def has_findings(self) -> bool:
@@ -77,6 +79,7 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         merged.counts.update(report.counts)
         merged.weights += report.weights
         merged.fault = merged.fault or report.fault
+        merged.digests |= report.digests
         # Damage to a request's cache or to the weights, on any rank, is the cause of its NaN and no second finding.
         explained |= report.requests.keys() - report.logits.keys()
         logits = report.logits | merged.logits

@@ -9,9 +9,10 @@ from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmb
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._prefixes import Prefix
+from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._rank import Check, RankGuard
 from kvcanary.engine._report import Report
+from kvcanary.engine._run_digests import RunDigests
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._states import StateStep
 from kvcanary.engine._twins import Twins
@@ -19,6 +20,7 @@ from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
+from kvcanary.integrations.vllm._carrier import OffloadedRecords
 from kvcanary.integrations.vllm._logits import LogitsWatch, unread_logits
 from kvcanary.integrations.vllm._states import StateTables
 from kvcanary.integrations.vllm._support import check_runner
@@ -89,6 +91,9 @@ def unseal(worker: Any) -> None:
 
 
 class WorkerGuard:
+    offloaded: OffloadedRecords
+    """Only with a connector."""
+
     def __init__(self, worker: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
         runner = worker.model_runner
         self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
@@ -122,6 +127,11 @@ class WorkerGuard:
     def audit(self, prefixes: Sequence[Prefix]) -> Pending:
         check = self._fuse.run(self.rank.audit, prefixes)
         return Pending(lambda: (check and self._fuse.run(check.report, counts=True)) or self._fault())
+
+    def digest(self, subject: Prefix | Load) -> Pending:
+        self._fuse.run(self._join)
+        digests = self._fuse.run(RunDigests, self.rank, subject)
+        return Pending(lambda: (digests and self._fuse.run(digests.report)) or self._fault())
 
     def _fault(self) -> Report | None:
         return (
@@ -182,6 +192,8 @@ class WorkerGuard:
         orders: Orders | None = getattr(scheduled, "kvcanary", None)
         if orders is not None:
             self._scheduled = scheduled
+            if orders.moves:
+                self.offloaded.follow(orders.moves)
             if scheduled.kv_cache_block_copies and not orders.loads:
                 self._follow_copies()
 
