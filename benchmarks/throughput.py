@@ -12,7 +12,7 @@ import transformers
 from benchmarks.report import Row
 from benchmarks.serving import LLAMA_3_8B
 
-PROMPT_TOKENS, NEW_TOKENS, REPEATS = 1024, 128, 5
+PROMPT_TOKENS, NEW_TOKENS, REPEATS = 1024, 128, 3
 LLAMA_1B = LLAMA_3_8B | {
     "hidden_size": 2048,
     "num_hidden_layers": 16,

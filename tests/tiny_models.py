@@ -33,6 +33,7 @@ _KINDS = {
     "drafter": ("llama", {"num_hidden_layers": 1}),
     "deep": ("llama", {"num_hidden_layers": 8}),
     "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
+    "wide": ("llama", {"vocab_size": 8192}),
     "latent": (
         "deepseek_v2",
         {
@@ -63,9 +64,9 @@ _KINDS = {
             "first_k_dense_replace": 4,
             "moe_layer_freq": 1,
             "q_lora_rank": 32,
-            "kv_lora_rank": 32,
+            "kv_lora_rank": 512,  # the only widths that SGLang's Triton kernel splits
             "qk_nope_head_dim": 32,
-            "qk_rope_head_dim": 16,
+            "qk_rope_head_dim": 64,
             "v_head_dim": 32,
             "rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 512},
         },

@@ -21,20 +21,20 @@ Path path_for(const Scores& op) {
 struct Spread {
   int segments_per_warp;
   int team;
-  bool overlap = true;  // whether the second kernel starts before the first ends
 };
 
 Spread spread_for(Cuda cuda, const Scores& op) {
   // A warp waits for its row's target only once, but long turns leave multiprocessors idle at the end.
-  constexpr int kMostSegmentsPerWarp = 8, kWarpsPerMultiprocessor = kSummaryBlocks<Half> * kSummaryWarps;
+  constexpr int kWarpsPerMultiprocessor = kSummaryBlocks<Half> * kSummaryWarps;
   const int64_t rows = op.params.rows;
   const int64_t each = ceil_div<int64_t>(rows * op.segments, cuda.multiprocessors * kWarpsPerMultiprocessor);
-  const int segments_per_warp = int(clamped<int64_t>(each, 1, kMostSegmentsPerWarp));
+  const int segments_per_warp = int(clamped<int64_t>(each, 1, op.cap.on ? 8 : 3));
   // A row's team is as large as it can use where the batch would otherwise leave multiprocessors idle.
-  const bool few_rows = rows <= cuda.multiprocessors;
-  if (path_for(op) == Path::kGeneral) return {segments_per_warp, few_rows ? kLargestTeam : 256};
-  if (few_rows) return {segments_per_warp, std::max(256, int(op.wanted.top_k) * kRun)};
-  return {segments_per_warp, rows <= 4 * cuda.multiprocessors ? 256 : 128};
+  const bool few_rows = rows <= cuda.multiprocessors, many_rows = rows > 4 * cuda.multiprocessors;
+  if (path_for(op) == Path::kGeneral)
+    return {segments_per_warp, few_rows ? kLargestTeam : many_rows ? 256 : 512};
+  if (few_rows) return {segments_per_warp, std::max(512, int(op.wanted.top_k) * kRun)};
+  return {segments_per_warp, many_rows ? 128 : 256};
 }
 
 // A row's warps take its segments in turns.
@@ -86,7 +86,7 @@ void launch_summaries(Cuda cuda, const Scores& op, Spread spread, int64_t row, u
 }
 
 void launch_rows(Cuda cuda, const Scores& op, Spread spread, int64_t row, unsigned rows) {
-  const Grid grid = {.blocks = rows, .threads = unsigned(spread.team), .starts_early = spread.overlap};
+  const Grid grid = {.blocks = rows, .threads = unsigned(spread.team), .starts_early = true};
   if (path_for(op) == Path::kShort) return launch<row_kernel<Path::kShort>>(cuda, grid, op, row);
   launch<row_kernel<Path::kGeneral>>(cuda, grid, op, row);
 }

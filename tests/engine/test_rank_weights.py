@@ -22,8 +22,8 @@ def sealed(model, period="auto"):
     return RankWeights(lambda: select(model, model.bias.device, ["scale"]).tensors, 3, period)
 
 
-def forward(weights):
-    weights.begin()
+def forward(weights, has_arrivals=True):
+    weights.begin(has_arrivals)
     weights.end()
     torch.zeros(1, device=weights._seal._device).item()  # as the step's verdict waits for this stream
 
@@ -42,6 +42,15 @@ def test_a_bit_is_found_within_the_period_and_told_once(model):
         news.append(weights.news())
     assert (news[0].rank, news[0].sources, news[1:]) == (3, ["weight"], [None, None])
     assert weights.are_damaged
+
+
+@pytest.mark.parametrize(("name", "most"), [("weight", 1024), ("scale", 16)])
+def test_the_delays_hold_in_forwards_that_start_no_request(model, name, most):
+    weights = sealed(model)
+    getattr(model, name).view(-1)[-1] += 1
+    for _ in range(most):
+        forward(weights, has_arrivals=False)
+    assert weights.news().sources == [name]
 
 
 def test_weights_that_sleep_has_discarded_may_be_replaced(model):

@@ -180,7 +180,7 @@ def test_a_request_that_swaps_its_pages_for_the_trees_bad_ones(models, overlap):
     def run(engine, damage):
         engine.generate({"first": tokens}, 2)
         if damage:
-            engine.spoil_row(engine.page("first", PAGE))
+            engine.overwrite(engine.page("first", PAGE))
         return engine.generate({"again": tokens}, NEW)["again"]
 
     with Engine(models["llama"], "off", overlap=overlap) as engine:

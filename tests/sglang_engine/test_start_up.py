@@ -48,7 +48,9 @@ def test_a_pool_that_stores_elsewhere_than_it_says_is_refused(models, fault):
     original = MHATokenToKVPool.set_kv_buffer
 
     def store(pool, layer, slots, *args, **kwargs):
-        if fault == "another slot":
+        if layer is not None:  # the model's own, as graphs are captured
+            original(pool, layer, slots, *args, **kwargs)
+        elif fault == "another slot":
             original(pool, layer, slots ^ 1, *args, **kwargs)
 
     with (

@@ -60,7 +60,7 @@ class BlockCopies:
     def launch_copy(self, sources, targets, is_store, event_idx, events_list, wait_event=None):
         for pair in self._pairs:
             source, target = pair if is_store else reversed(pair)
-            target[targets] = source[sources]
+            target[targets] = source[sources].to(target.device)
         events_list.append((event_idx, mock.Mock()))
 
     def shutdown(self):
@@ -69,15 +69,15 @@ class BlockCopies:
 
 @contextlib.contextmanager
 def host_copies():
-    """On a GPU, SimpleCPUOffloadConnector runs whole."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(
             mock.patch.object(CPUOffloadingSpec, "get_worker", lambda *args: ChunkCopies(*args))
         )
+        stack.enter_context(mock.patch.object(simple, "DmaCopyBackend", BlockCopies))
         if not ON_GPU:
             no_cuda = mock.Mock(wraps=torch, int8=torch.int8, cuda=mock.Mock(), Event=mock.Mock())
             no_cuda.cuda.Stream.priority_range.return_value = 0, 0
-            stack.enter_context(mock.patch.multiple(simple, torch=no_cuda, DmaCopyBackend=BlockCopies))
+            stack.enter_context(mock.patch.object(simple, "torch", no_cuda))
         yield
 
 

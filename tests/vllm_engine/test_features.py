@@ -18,7 +18,6 @@ only_gpu = pytest.mark.skipif(not ON_GPU, reason="vLLM has this only on a GPU")
 EXTENSIBLE = {
     "kv_cache_memory_bytes": None,
     "enable_extensible_kv_cache": True,
-    "num_gpu_blocks_override": 4096,
 }
 check = functools.partial(check_feature, Engine, first_tokens=3)
 

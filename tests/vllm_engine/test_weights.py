@@ -85,9 +85,13 @@ def test_updates_raise_no_alarm_and_the_seal_follows(models):
 
 def test_every_byte_is_checked_after_sleep(models):
     """The memory stays where it is, and the test makes the damage. No scrub would reach it in time."""
+
+    def nothing(*_, **__):
+        pass
+
     with (
         mock.patch("kvcanary.engine._weights.Seal.check"),
-        mock.patch.multiple("vllm.v1.worker.gpu_worker.Worker", sleep=mock.Mock(), wake_up=mock.Mock()),
+        mock.patch.multiple("vllm.v1.worker.gpu_worker.Worker", sleep=nothing, wake_up=nothing),
         Engine(models["llama"], "heal") as engine,
     ):
         right = ask(engine)

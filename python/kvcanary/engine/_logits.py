@@ -30,9 +30,8 @@ class LogitsReader:
         self._beside = SideStream(device)
         self.join, self.wait = self._beside.join, self._beside.wait
         size = _native.token_logprobs_scratch_bytes(rows, columns)
-        with (
-            self._beside
-        ):  # so that, once they are freed, the model's stream does not get them while we write
+        # Made on our stream, so that the model's does not get their memory while we still write.
+        with self._beside:
             self._scratch = torch.empty(size, dtype=torch.uint8, device=device)
             self._targets = torch.zeros(rows, dtype=torch.int32, device=device)
             self._scores = torch.empty(rows, dtype=torch.float32, device=device)

@@ -11,11 +11,12 @@ class SideStream:
         self._stream = torch.Stream(device) if device.type == "cuda" else None
         self._callers: torch.Stream | None = None
         if self._stream is not None:
+            self._index = self._stream.device_index
             self._forked, self._finished = torch.Event(device), torch.Event(device)
 
     def __enter__(self) -> None:
         if self._stream is not None:
-            self._callers = torch.accelerator.current_stream(self._stream.device)
+            self._callers = torch.accelerator.current_stream(self._index)
             self._forked.record(self._callers)
             self._forked.wait(self._stream)
             torch.accelerator.set_stream(self._stream)

@@ -14,6 +14,7 @@ from kvcanary.guard._results import Violation
 from kvcanary.regions._seal import Seal
 
 _DEFAULT_PERIOD = 1024
+_CHECKS_PER_PERIOD = 64  # a check costs the host the same, whatever its share
 
 
 class Selection(NamedTuple):
@@ -47,7 +48,9 @@ class RankWeights:
 
     def __init__(self, find: Callable[[], dict[str, Tensor]], rank: int, scrub_period: ScrubPeriod) -> None:
         self._find, self._rank = find, rank
-        self._period = scrub_period if isinstance(scrub_period, int) else _DEFAULT_PERIOD
+        period = scrub_period if isinstance(scrub_period, int) else _DEFAULT_PERIOD
+        self._stride = max(period // _CHECKS_PER_PERIOD, 1)
+        self._period, self._forwards = period // self._stride, 0
         self._seal: Seal | None = self._new_seal()
         device = self._seal._device
         self._place, self.nbytes = place_of(device, 0), self._seal.nbytes
@@ -61,9 +64,13 @@ class RankWeights:
         """For good: nothing shows that an update has rewritten the very bytes that were bad."""
         return bool(self._damaged)
 
-    def begin(self) -> None:
-        """Before each forward. Nothing writes to weights, so on a GPU the step's share is hashed beside it."""
-        if self._seal is None or self._has_slept:
+    def begin(self, has_arrivals: bool) -> None:
+        """Before each forward. Nothing writes to weights, so on a GPU a share of them is hashed beside it.
+
+        Each check covers all scales, so no request starts on one that has changed.
+        """
+        self._forwards += 1
+        if self._seal is None or self._has_slept or (self._forwards % self._stride and not has_arrivals):
             return
         with self._beside:
             self._seal.check()
@@ -96,10 +103,12 @@ class RankWeights:
 
     def news(self) -> BadWeights | None:
         """The tensors that have been found changed since the last call. On any thread."""
-        if (seal := self._seal) is not None:
-            self._note(seal.poll())
+        if (seal := self._seal) is not None and (violations := seal.poll()):
+            self._note(violations)
+        if not self._untold:
+            return None
         names = [self._untold.pop(0) for _ in range(len(self._untold))]
-        return BadWeights(self._rank, self._place.host, self._place.gpu, names) if names else None
+        return BadWeights(self._rank, self._place.host, self._place.gpu, names)
 
     def _new_seal(self) -> Seal:
         return Seal(self._find(), scrub_period=self._period, on_violation=lambda _: None)

@@ -204,12 +204,12 @@ class Session:
             self._weights.release()
 
     def _before_forward(self, scheduled: Sequence[Any]) -> tuple[list[Request], bool]:
-        live, requests, hits = self._requests.live, [], 0
+        live, requests, hits, has_arrivals = self._requests.live, [], 0, False
         for entry in scheduled:
             state = entry.state
             request = live.get(state.request_id)
             if request is None or request.state is not state or request.needs_audit:
-                cached = state.position_offset - entry.query_length
+                cached, has_arrivals = state.position_offset - entry.query_length, True
                 request = self._judge.admit(state, cached)
                 if request.needs_audit:
                     # Not within the step, which cannot hash the cells of a ring that its forward overwrites.
@@ -222,7 +222,7 @@ class Session:
         self._checks.send_audits()
         if self._weights:
             with self._cache.on_stream():
-                self._weights.begin()
+                self._weights.begin(has_arrivals)
         return requests, hits > 0
 
     def _after_forward(
@@ -261,9 +261,8 @@ class Session:
             judge.admit(state, state.position_offset)
         if (request := self._requests.remove(request_id)) is not None and any(tables):
             self._checks.audit(request, tables, request.written, leaving=True)
-            self._supervisor.findings.count(
-                {"exits_audited": 1}
-            )  # its result may leave before the next report
+            # At once, since its result may leave before the next report.
+            self._supervisor.findings.count({"exits_audited": 1})
             if self._preempted is not None:
                 self._preempted.append((request, tables))
         if self._preempted is not None:

@@ -208,7 +208,7 @@ class WorkerGuard:
             )
         batches = self._batches.describe(inputs)
         if self.rank.weights:
-            self.rank.weights.begin()
+            self.rank.weights.begin(bool(scheduled.scheduled_new_reqs))
         self._open, self._batch = self.rank.begin(inputs.req_ids, batches, hits), batches[0]
 
     def _verify_states(self) -> StateStep | None:

@@ -140,7 +140,7 @@ class Checks:
         self._described = self.batches.names(batch), self.batches.describe(inputs), None
         self._weights = self.rank.weights if self.updates and self.updates.are_checked_in(batch) else None
         if self._weights:
-            self._weights.begin()
+            self._weights.begin(bool(arrivals))
         self._open = None if self.loads else self.rank.begin(*self._described)
         if self._state_table is not None:
             self._unverified = self._state_table.describe(batch, inputs, self._described[1][0])
