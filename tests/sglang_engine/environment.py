@@ -34,6 +34,7 @@ if ON_GPU:
     ENVIRONMENT |= {
         name: SGLANG_ENVIRONMENT[name] for name in ("DO_NOT_TRACK", "GLOO_SOCKET_IFNAME", "SGLANG_HOST_IP")
     }
+    ENVIRONMENT["TRITON_F32_DEFAULT"] = "tf32x3"  # plain TF32 rounds too coarsely to compare answers
     ENVIRONMENT["SGLANG_FORCE_FUSED_OP_BACKEND"] = "torch"
     # max_total_tokens bounds the cache. A small fraction would fail beside other tests' memory.
     OPTIONS |= {"attention_backend": "triton", "cuda_graph_max_bs_decode": 8, "mem_fraction_static": 0.9}

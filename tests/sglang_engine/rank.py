@@ -32,12 +32,14 @@ def overwrite(scheduler, page, group, seed):
     before, generator = [each.clone() for each in pages], torch.Generator().manual_seed(seed)
     for each in pages:
         each.copy_(torch.randn(each.shape, generator=generator) * 8)
+    synchronize()
     return torch.inference_mode()(lambda: [each.copy_(old) for each, old in zip(pages, before, strict=True)])
 
 
 @torch.inference_mode()
 def spoil_row(scheduler, slot, group):
     _buffers(scheduler, group)[0][slot, -1, -8:] = 3e4
+    synchronize()
 
 
 @torch.inference_mode()

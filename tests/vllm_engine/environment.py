@@ -19,6 +19,7 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
 }
 if ON_GPU:
+    ENVIRONMENT["TRITON_F32_DEFAULT"] = "tf32x3"  # plain TF32 rounds too coarsely to compare answers
     _NATIVE = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
     OPTIONS = {
         "attention_backend": "TRITON_ATTN",

@@ -22,6 +22,13 @@ EXTENSIBLE = {
 check = functools.partial(check_feature, Engine, first_tokens=3)
 
 
+def _needs_compiled_operators():
+    import vllm._custom_ops  # noqa: F401
+
+    if ON_GPU and not hasattr(torch.ops._C_cache_ops, "concat_and_cache_mla"):
+        pytest.skip("needs vLLM's compiled operators")
+
+
 def test_chunked_prefill_and_requests_that_share_blocks_while_they_are_written(models):
     def traffic(engine):
         return engine.generate(
@@ -56,10 +63,7 @@ def test_sliding_windows(models):
 
 def test_latent_attention(models):
     """On a CPU it has no prefix cache, and its answers depend on how tokens are batched, guarded or not."""
-    import vllm._custom_ops  # noqa: F401
-
-    if ON_GPU and not hasattr(torch.ops._C_cache_ops, "concat_and_cache_mla"):
-        pytest.skip("needs vLLM's compiled operators")
+    _needs_compiled_operators()
 
     def serve(engine, tokens, count, damage=False):
         fault = once(engine, "a", len(tokens) + 2, lambda: damage and engine.overwrite(engine.page("a", 0)))
@@ -164,6 +168,7 @@ def test_equal_tokens_with_other_kv_are_told_apart(models, kind):
             {"enable_lora": True, "max_lora_rank": 8, "dtype": "bfloat16"},
         )
     elif kind == "image":
+        _needs_compiled_operators()
         model, tokens = models["vision"], [*SHARED[:PAGE], IMAGE_TOKEN, *SHARED[PAGE:]]
         mine, theirs = _image("red"), _image("blue")
 
