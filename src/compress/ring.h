@@ -30,17 +30,9 @@ class Ring {
 
   // A loc, or a BadIndex.
   KVC_HD int32_t locate(int64_t request, uint32_t position) const {
-    const int64_t rid = params.rid[request];
-    if (!in_range(rid, rids_)) return kBadRid;
-    if (!has_page_rings(params)) return int32_t(uint32_t(rid) * ring_.value + ring_.remainder(position));
-    const auto& table = params.req_to_token;
-    if (position >= table.columns) return kBadPosition;
-    const int32_t slot = table.data[rid * table.row_stride + position];
-    if (!in_range(slot, params.num_slots)) return kBadSlot;
-    const int64_t state = params.full_to_state[slot];
-    if (!in_range(state, int64_t{1} << 31)) return kBadState;
-    // No more than `state`, since a ring is no longer than its page.
-    return int32_t(swa_page.quotient(uint32_t(state)) * ring_.value + ring_.remainder(uint32_t(state)));
+    int32_t locs[1];
+    locate_all(request, {position}, locs);
+    return locs[0];
   }
 
   // Where the group before this position's ends.
@@ -50,7 +42,9 @@ class Ring {
 
   // A decode row, of which a compress row takes the pages. Unused if either lookup fails.
   KVC_HD RingDecodeRow window(int64_t request, uint32_t position) const {
-    const int32_t before = locate(request, earlier(position)), loc = locate(request, position);
+    int32_t locs[2];
+    locate_all(request, {earlier(position), position}, locs);
+    const auto [before, loc] = locs;
     if (before < 0 || loc < 0) return unused_decode_row();
     return {position + 1, loc, {int32_t(ratio.quotient(before)), int32_t(ratio.quotient(loc))}};
   }
@@ -60,7 +54,8 @@ class Ring {
     const int64_t seq = params.seq_lens[request];
     const int32_t fault = length_fault(0, seq);
     const bool has_token = !fault && seq > 0;
-    const RingDecodeRow row = has_token ? window(request, uint32_t(seq - 1)) : unused_decode_row();
+    const RingDecodeRow found = window(request, has_token ? uint32_t(seq - 1) : 0);
+    const RingDecodeRow row = has_token ? found : unused_decode_row();
     plan[request] = row;
     return has_token && row.loc < 0 ? kPlanBadIndex : fault;
   }
@@ -72,6 +67,37 @@ class Ring {
   Divisor ratio, swa_page;
 
  private:
+  // Each level's loads are made together and with no branch between them, so that a GPU waits for them once.
+  template <int kCount>
+  KVC_HD void locate_all(int64_t request, const uint32_t (&positions)[kCount],
+                         int32_t (&locs)[kCount]) const {
+    const int64_t rid = params.rid[request];
+    const bool has_row = in_range(rid, rids_);
+    if (!has_page_rings(params)) {
+      for (int i = 0; i < kCount; ++i)
+        locs[i] = has_row ? int32_t(uint32_t(rid) * ring_.value + ring_.remainder(positions[i])) : kBadRid;
+      return;
+    }
+    const auto& table = params.req_to_token;
+    int32_t slots[kCount];
+    int64_t states[kCount];
+    for (int i = 0; i < kCount; ++i)
+      slots[i] =
+          has_row && positions[i] < table.columns ? table.data[rid * table.row_stride + positions[i]] : -1;
+    for (int i = 0; i < kCount; ++i)
+      states[i] = in_range(slots[i], params.num_slots) ? params.full_to_state[slots[i]] : -1;
+    for (int i = 0; i < kCount; ++i) {
+      const auto state = uint32_t(states[i]);
+      // No more than `state`, since a ring is no longer than its page.
+      locs[i] = !has_row                                ? kBadRid
+                : positions[i] >= table.columns         ? kBadPosition
+                : !in_range(slots[i], params.num_slots) ? kBadSlot
+                : !in_range(states[i], int64_t{1} << 31)
+                    ? kBadState
+                    : int32_t(swa_page.quotient(state) * ring_.value + ring_.remainder(state));
+    }
+  }
+
   KVC_HD static RingDecodeRow unused_decode_row() { return {~0u, -1, {-1, -1}}; }
 
   Divisor ring_;

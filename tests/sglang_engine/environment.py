@@ -25,8 +25,6 @@ HICACHE = {"enable_hierarchical_cache": True, "hicache_ratio": 4}
 STATES = {
     "max_mamba_cache_size": 40,
     "mamba_track_interval": 32,
-    # With Triton's default, a prefill would round a state far more than decoding does.
-    "environment": {"TRITON_F32_DEFAULT": "tf32x3"} if ON_GPU else {},
 }
 """For models with recurrent layers."""
 NO_BUFFER = {"mamba_radix_cache_strategy": "no_buffer", "page_size": 1, "overlap": False}
