@@ -54,17 +54,21 @@ class Client:
         )
 
     def ask_after(self, fault, alarm, **options):
-        """From an empty cache. Returns the answer, and whether the log has gained the alarm."""
+        """From an empty cache. Returns the answer, and whether the log or the events have gained the alarm."""
         httpx.post(
             f"{self.server.url}/flush_cache?timeout=60", timeout=90, trust_env=False
         ).raise_for_status()
         for facts in (OTHER_FACTS, FACTS):
             self.ask(facts, tokens=1)
-        before = self.server.log().count(alarm)
+        before = self.told().count(alarm)
         self.switch.write_text(fault)
         answer = self.ask(**options)
         assert not self.switch.exists()
-        return answer, self.server.log().count(alarm) > before
+        return answer, self.told().count(alarm) > before
+
+    def told(self):
+        """The log alone may leave a finding out, since it takes only so many lines a second."""
+        return self.server.log() + "".join(path.read_text() for path in self.switch.parent.glob("*.jsonl"))
 
 
 @pytest.fixture(scope="module")
@@ -72,7 +76,7 @@ def serve(tmp_path_factory):
     @contextlib.contextmanager
     def serve(*flags, plugins=(), **variables):
         switch = tmp_path_factory.mktemp("server") / "fault"
-        variables["INJECT_FILE"] = str(switch)
+        variables |= {"INJECT_FILE": str(switch), "KVCANARY_LOG": str(switch.with_name("events.jsonl"))}
         with sglang_server(
             "--dtype=float32", "--sleep-on-idle", *flags, env=variables, plugins=["inject", *plugins]
         ) as server:
@@ -112,7 +116,9 @@ def test_every_fault_is_healed(serve, unguarded):
         assert client.server.log().count("the KV cache of layers 0-29") == 1
         assert timed(client) == unguarded[0]
         assert "corrupt KV" not in client.server.log()
-        assert outcomes(client, "corrupt KV cache") == dict.fromkeys(FAULTS, (unguarded[0], True))
+        assert outcomes(client, '"damage"') == dict.fromkeys(FAULTS, (unguarded[0], True))
+        assert "corrupt KV cache" in client.server.log()
+        assert '"logits"' not in client.told()
 
 
 def test_sglangs_own_canary_sees_two_faults_and_changes_no_answer(serve, unguarded):

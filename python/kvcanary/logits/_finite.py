@@ -2,10 +2,12 @@ import torch
 from torch import Tensor
 from torch.compiler import is_compiling
 
+from kvcanary import _native
 from kvcanary._arguments import expect_shape
 from kvcanary.logits._ops import token_logprobs
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_HAS_CUDA_KERNEL = bool(_native.cuda_version() and torch.version.cuda)
 
 
 def kernel_takes(logits: Tensor) -> bool:
@@ -23,6 +25,7 @@ def non_finite_rows(logits: Tensor) -> Tensor:
     if logits.shape[1] == 0:
         raise ValueError(f"logits: expected at least one column, got shape {list(logits.shape)}")
     # torch's reduction is the quicker on a CPU, and a compiler can fuse it. On a GPU it is several times slower.
-    if not is_compiling() and type(logits) is Tensor and logits.is_cuda and kernel_takes(logits):
+    is_plain = not is_compiling() and type(logits) is Tensor
+    if is_plain and _HAS_CUDA_KERNEL and logits.is_cuda and kernel_takes(logits):
         return token_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int32)).isnan()
     return ~logits.detach().amax(1).isfinite()  # a maximum keeps NaN
