@@ -46,7 +46,7 @@ def test_bad_sources(guard, sources, error):
 
 
 @pytest.mark.cuda
-def test_it_is_captured_inside_a_step():
+def test_it_is_captured_in_a_graph_inside_a_step():
     cache = random_bytes(4, 16, 64, device="cuda")
     guard, graph, pages = Guard({"k": cache}), torch.cuda.CUDAGraph(), longs([1, 2], "cuda")
     guard.record(calls.prefill("cuda", [1, 2], 16))

@@ -198,7 +198,7 @@ def test_bad_input(pool, device, call, error, message):
 
 
 @pytest.mark.cuda
-def test_a_replayed_step_reads_its_tensors_afresh():
+def test_a_graph_of_a_step_reads_its_tensors_afresh():
     pool, graph = Pool(torch.device("cuda")), torch.cuda.CUDAGraph()
     batch = pool.batch([(pool.admit(1, 1), [7])], history=[[100, 101, 102, 103, 104] + [7] * 20])
     slot = longs([1], "cuda")

@@ -74,7 +74,7 @@ def test_a_changed_weight_fails_the_requests(model, events, overlap):
     with before_step(4, lambda _: copy_data(model)):
         assert generate(model, overlap=overlap) != right
     copy_data(model)
-    with attach(model, on_violation="heal"):
+    with attach(model, on_violation="heal", scrub_period=64):
         assert generate(model, overlap=overlap) == right
         with before_step(4, lambda _: copy_data(model)):
             errors = generate(model, overlap=overlap)
