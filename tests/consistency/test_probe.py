@@ -9,6 +9,8 @@ from typer.testing import CliRunner
 from consistency.loopback import serve
 from consistency.toy_chat import CHAT, COMPLETIONS, VOCABULARY, ToyChat
 from kvcanary.cli import app
+from kvcanary.consistency._first_token import Reading
+from kvcanary.consistency._probe_verdict import Comparison, Tolerance, is_suspect
 
 OWNERS = ["vllm", "sglang", "llamacpp", "some gateway"]
 PROMPT = " ".join(f"rule{number}" for number in range(39))
@@ -234,3 +236,11 @@ def test_a_reply_of_another_shape_is_named(probe):
     status, report = probe(engine, "--route=completions")
     assert status == 2
     assert report["error"].endswith(f"{COMPLETIONS}: not a reply of the OpenAI dialect: no field 'choices'")
+
+
+@pytest.mark.parametrize(("gap", "asks_more"), [(0.08, False), (0.28, True)])
+def test_two_answers_just_under_the_bound_are_not_enough(gap, asks_more):
+    """The first is a healthy bf16 server's greatest gap, and the second one of a poisoned prefix."""
+    shared, cold = (Reading({"a": -1 - shift, "b": -2 - shift}, 80, 64, False) for shift in (gap, 0))
+    pair = [Comparison(shared, cold, cold)] * 2
+    assert is_suspect(pair, Tolerance(noise_factor=4, min_gap=0.3)) == asks_more

@@ -88,7 +88,8 @@ def is_suspect(comparisons: Sequence[Comparison], tolerance: Tolerance) -> bool:
     if not all(each.has_logprobs for each in comparisons):
         return False
     _, bound = _floor_and_bound(comparisons, tolerance)
-    return bound >= _CEILING or any(each.gap > bound for each in comparisons)
+    # Damage near the bound may keep two questions under it.
+    return bound >= _CEILING or any(each.gap > bound / 2 for each in comparisons)
 
 
 def non_finite(route: str, cause: Exception) -> Outcome:
