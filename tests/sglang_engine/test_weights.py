@@ -64,7 +64,9 @@ def right_and_wrong(models):
 
 @pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
 def test_a_changed_weight_fails_every_request(models, right_and_wrong, overlap):
-    with Engine(models["llama"], "heal", overlap=overlap) as engine:
+    with Engine(
+        models["llama"], "heal", overlap=overlap, environment={"KVCANARY_SCRUB_PERIOD": "64"}
+    ) as engine:
         assert engine.events("started")[0]["sealed"] == len(list(runner_of(engine).model.parameters()))
         assert ask(engine) == right_and_wrong[0]
         fault = once(engine, "a", len(PAIR["a"]) + 2, lambda: change(engine, NORM))

@@ -105,7 +105,7 @@ def test_nan_that_stays_fails_the_request_and_no_other(models, right, mode, heal
 @pytest.mark.parametrize("mode", ["heal", "log"])
 def test_nan_that_the_cache_holds_is_not_told_of_the_logits_too(models, mode):
     """From a row of NaN, vLLM's GPU sampler may pick the padding that follows a very small vocabulary."""
-    with Engine(models["wide"], mode, async_scheduling=True) as engine:
+    with Engine(models["wide" if ON_GPU else "llama"], mode, async_scheduling=True) as engine:
         attention = runner_of(engine).model.model.layers[-1].self_attn
         pending = [math.nan]
 
