@@ -3,6 +3,17 @@
 from promises import LONGER, NEW, PAGE, PAIR, prompt
 
 
+def first_time(least):
+    pending = [True]
+    return lambda length: length >= least and pending and pending.pop()
+
+
+def outcome(engine):
+    stats = engine.stats()
+    assert not stats.faults
+    return stats.violations_found, stats.requests_healed, stats.requests_failed
+
+
 def plain_traffic(engine):
     return [engine.generate({"hit": LONGER, **PAIR}, NEW), engine.generate(PAIR, 2)]
 

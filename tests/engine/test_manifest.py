@@ -13,21 +13,9 @@ from kvcanary.engine._manifest import Manifest, decode, hash_tokens, stack_diges
 from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._run_digests import RunDigests, layout_of
+from oracle import fold
 
 LENGTH, LAYOUT, TRANSFER = 70, bytes(range(16)), b"engine\0request"
-
-
-def mix(x):
-    x = (x ^ x >> 30) * 0xBF58476D1CE4E5B9 % 2**64
-    x = (x ^ x >> 27) * 0x94D049BB133111EB % 2**64
-    return x ^ x >> 31
-
-
-def fold(words):
-    accumulator = 0
-    for word in words:
-        accumulator = mix(accumulator ^ word)
-    return accumulator
 
 
 def oracle(values):

@@ -6,6 +6,7 @@ from unittest import mock
 
 import pytest
 
+from features import first_time, outcome
 from promises import LONGER, NEW, PAGE, PAIR
 from sglang_engine.harness import Engine
 
@@ -33,23 +34,12 @@ def spoiling(engine, when, value=math.inf, columns=slice(7, 8)):
         yield lengths
 
 
-def first_time(least):
-    pending = [True]
-    return lambda length: length >= least and pending and pending.pop()
-
-
 def serve(engine, when, *fault, prompts=PAIR, **sampling):
     engine.flush()
     with spoiling(engine, when, *fault) as lengths:
         answers = engine.generate(prompts, NEW, **sampling)
     assert lengths
     return answers
-
-
-def outcome(engine):
-    stats = engine.stats()
-    assert not stats.faults
-    return stats.violations_found, stats.requests_healed, stats.requests_failed
 
 
 @pytest.fixture(scope="module")

@@ -2,10 +2,12 @@
 
 import contextlib
 import math
+import time
 from unittest import mock
 
 import pytest
 
+from features import first_time, outcome
 from promises import NEW, PAGE, PAIR, Answer, prompt
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
@@ -42,23 +44,12 @@ def spoiling(engine, name, when, *, value=math.nan, row=0, columns=slice(7, 8)):
         yield lengths
 
 
-def first_time(least):
-    pending = [True]
-    return lambda length: length >= least and pending and pending.pop()
-
-
 def serve(engine, when, **fault):
     engine.flush()
     with spoiling(engine, "a", when, **fault) as lengths:
         answers = engine.generate(PAIR, NEW)
     assert lengths
     return answers
-
-
-def outcome(engine):
-    stats = engine.stats()
-    assert not stats.faults
-    return stats.violations_found, stats.requests_healed, stats.requests_failed
 
 
 # The step that fills a block, the first token, and the last.
@@ -132,6 +123,11 @@ def test_a_row_that_gives_no_token_and_masks_raise_no_alarm(models):
         assert outcome(engine) == (0, 0, 0)
 
 
+def let_it_compile():
+    """vLLM compiles a grammar on another thread, and idle turns would run out first."""
+    time.sleep(0.01)
+
+
 @pytest.mark.skipif(ON_GPU, reason="stands in for a mask that has run before the logits are read")
 def test_a_grammar_that_allows_no_token_raises_no_alarm(models, monkeypatch):
     from vllm.sampling_params import StructuredOutputsParams
@@ -146,7 +142,7 @@ def test_a_grammar_that_allows_no_token_raises_no_alarm(models, monkeypatch):
             ({}, nothing, 2),
         ]:
             with spoiling(engine, "a", first_time(0), **fault) as lengths:
-                engine.generate({"a": PAIR["b"]}, 1, **options)
+                engine.generate({"a": PAIR["b"]}, 1, each_turn=let_it_compile, **options)
             assert (len(lengths), outcome(engine)) == (1, (found, found, 0))
 
 
