@@ -14,7 +14,7 @@ from benchmarks.report import Row
 from kvcanary.integrations.transformers import attach
 
 REQUESTS, PROMPT_TOKENS, NEW_TOKENS = 32, 192, 48
-REPEATS = 3
+REPEATS = 4
 
 LLAMA_3_8B = {
     "vocab_size": 128256,
@@ -63,7 +63,10 @@ def _compare(model: Any, mode: str) -> Row:
             manager.start()
             running.callback(manager.stop)
             _serve(manager, seed=0)  # captures the graphs
-        times = [[_serve(manager, seed) for manager in managers] for seed in range(1, 1 + REPEATS)]
+        times = []
+        for seed in range(1, 1 + REPEATS):
+            order = (-1) ** seed
+            times.append([_serve(manager, seed) for manager in managers[::order]][::order])
     stats = guard.stats()
     if stats.exits_audited != (1 + REPEATS) * REQUESTS or stats.violations_found or stats.faults:
         raise RuntimeError(f"the Guard did not find every request healthy: {stats}")

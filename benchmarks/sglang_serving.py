@@ -2,18 +2,16 @@
 
 import contextlib
 import functools
-import json
 import multiprocessing
 import os
 import tempfile
 import time
 from collections.abc import Iterator
 from multiprocessing.connection import Connection
-from pathlib import Path
 from typing import Any
 
 from benchmarks.report import Row
-from benchmarks.throughput import CASES, NEW_TOKENS, compare, model_folder, take_turns
+from benchmarks.throughput import CASES, NEW_TOKENS, compare, model_folder, switch, take_turns
 
 # These need none of SGLang's compiled operators.
 OPTIONS: dict[str, Any] = {
@@ -62,14 +60,10 @@ def _serve(pipe: Connection, prompts: list[list[int]]) -> float:
 
 @contextlib.contextmanager
 def _engine(model: str, mode: str, **options: Any) -> Iterator[Connection]:
-    with tempfile.TemporaryDirectory() as folder:
-        log, context = Path(folder) / "events.jsonl", multiprocessing.get_context("spawn")
-        variables = {
-            "KVCANARY": mode,
-            "KVCANARY_LOG": str(log),
-            # torch's default rendezvous, a TCP store, listens on every interface.
-            "SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE": f"file://{folder}/rendezvous",
-        }
+    with tempfile.TemporaryDirectory() as folder, switch(mode) as variables:
+        # torch's default rendezvous, a TCP store, listens on every interface.
+        variables["SGLANG_DISTRIBUTED_INIT_METHOD_OVERRIDE"] = f"file://{folder}/rendezvous"
+        context = multiprocessing.get_context("spawn")
         ours, theirs = context.Pipe()
         options = OPTIONS | options | {"model_path": model}
         process = context.Process(target=_run_engine, args=(theirs, variables, options, NEW_TOKENS))
@@ -82,10 +76,6 @@ def _engine(model: str, mode: str, **options: Any) -> Iterator[Connection]:
             with contextlib.suppress(OSError):
                 ours.send(None)
             process.join()
-        if mode != "off":
-            events = {json.loads(line)["event"] for line in log.read_text().splitlines()}
-            if events - {"stopped"} != {"started"}:
-                raise RuntimeError(f"expected the guard to be on and silent, got the events {sorted(events)}")
 
 
 def rows() -> Iterator[Row]:

@@ -1,10 +1,14 @@
 """The cases on which engines are timed with and without kvcanary, and how."""
 
 import contextlib
+import itertools
+import json
 import random
 import statistics
 import tempfile
+import time
 from collections.abc import Callable, Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import transformers
@@ -12,7 +16,8 @@ import transformers
 from benchmarks.report import Row
 from benchmarks.serving import LLAMA_3_8B
 
-PROMPT_TOKENS, NEW_TOKENS, REPEATS = 1024, 128, 3
+PROMPT_TOKENS, NEW_TOKENS = 1024, 128
+FEWEST_TURNS, MOST_TURNS, SECONDS = 3, 15, 6
 LLAMA_1B = LLAMA_3_8B | {
     "hidden_size": 2048,
     "num_hidden_layers": 16,
@@ -39,6 +44,7 @@ LFM2_2_6B = {
     "full_attn_idxs": [2, 5, 9, 13, 17, 21, 24, 27],
 }
 HYBRID_CASES = {"hybrid 2.6B": (LFM2_2_6B, 4 * 2**30, {1: 0.99, 64: 0.99})}
+_seeds = itertools.count(1000)  # so that no prompt is cached
 Serve = Callable[[list[list[int]]], float]
 """Answers the prompts with NEW_TOKENS each, and returns the microseconds that this took."""
 
@@ -57,11 +63,30 @@ def prompts(requests: int, seed: int) -> list[list[int]]:
     return [pick(range(LFM2_2_6B["vocab_size"]), k=PROMPT_TOKENS) for _ in range(requests)]
 
 
+@contextlib.contextmanager
+def switch(mode: str) -> Iterator[dict[str, str]]:
+    """An engine's variables. Afterwards, its events must show that the guard was on throughout, and silent."""
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "events.jsonl"
+        yield {"KVCANARY": mode, "KVCANARY_LOG": str(log)}
+        if mode != "off":
+            events = {json.loads(line)["event"] for line in log.read_text().splitlines()}
+            if events - {"stopped"} != {"started"}:
+                raise RuntimeError(f"expected the guard to be on and silent, got the events {sorted(events)}")
+
+
 def take_turns(engines: Sequence[Serve], requests: int) -> list[list[float]]:
-    """For each engine, the microseconds of a generated token in each turn but the first."""
-    turns = [prompts(requests, 1000 * requests + turn) for turn in range(1 + REPEATS)]
-    _, *times = [[serve(turn) / (requests * NEW_TOKENS) for serve in engines] for turn in turns]
-    return [list(each) for each in zip(*times, strict=True)]
+    """For each engine, the microseconds of a generated token in each turn after a warm-up. The order alternates."""
+    for serve in engines:
+        serve(prompts(requests, next(_seeds)))
+    times, deadline = [[] for _ in engines], time.monotonic() + SECONDS
+    for turn in range(MOST_TURNS):
+        if turn >= FEWEST_TURNS and time.monotonic() > deadline:
+            break
+        tokens = prompts(requests, next(_seeds))
+        for serve, own in list(zip(engines, times, strict=True))[:: -1 if turn % 2 else 1]:
+            own.append(serve(tokens) / (requests * NEW_TOKENS))
+    return times
 
 
 def compare(
@@ -69,5 +94,5 @@ def compare(
 ) -> Row:
     shares = [theirs / mine for theirs, mine in zip(baseline, ours, strict=True)]
     rate = 1e6 / statistics.median(baseline)
-    note = f"{rate:,.0f} tokens/s {against}; turns gave {min(shares):.3f} to {max(shares):.3f}"
+    note = f"{rate:,.0f} tokens/s {against}; {len(shares)} turns gave {min(shares):.3f} to {max(shares):.3f}"
     return Row(case, statistics.median(ours), statistics.median(baseline), share, note=note)

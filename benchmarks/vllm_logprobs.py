@@ -44,7 +44,7 @@ def _serve(llm: Any, ours: bool, prompts: list[list[int]]) -> float:
 
 def rows() -> Iterator[Row]:
     for name, (shape, cache_bytes, batches) in CASES.items():
-        with model_folder(shape) as folder, _engine(folder, "off", cache_bytes) as llm:
+        with model_folder(shape) as folder, _engine(folder, {"KVCANARY": "off"}, cache_bytes) as llm:
             _call_sites.restore()  # in case the caller's environment has the switch on
             for requests in batches:
                 ours, theirs = take_turns(

@@ -17,13 +17,14 @@ from benchmarks.throughput import (
     HYBRID_CASES,
     NEW_TOKENS,
     PROMPT_TOKENS,
-    REPEATS,
     compare,
     model_folder,
     prompts,
+    switch,
     take_turns,
 )
 
+_PAUSES = 5
 _NATIVE = ("rms_norm", "fused_add_rms_norm", "rotary_embedding", "rotary_embedding_query_only")
 # These need none of vLLM's compiled operators.
 OPTIONS = {
@@ -38,8 +39,11 @@ OPTIONS = {
 
 
 @contextlib.contextmanager
-def _engine(folder: str, mode: str, cache_bytes: int) -> Iterator[Any]:
-    with mock.patch.dict(os.environ, KVCANARY=mode, VLLM_ENABLE_V1_MULTIPROCESSING="0"):
+def _engine(
+    folder: str, variables: dict[str, str], cache_bytes: int, own_process: bool = False
+) -> Iterator[Any]:
+    """With `own_process`, as in `vllm serve`, the engine does not share its thread with the front end."""
+    with mock.patch.dict(os.environ, variables, VLLM_ENABLE_V1_MULTIPROCESSING=str(int(own_process))):
         from vllm import LLM
 
         llm = LLM(
@@ -76,53 +80,58 @@ def _stats(llm: Any) -> Any:
     return llm.llm_engine.engine_core.engine_core.scheduler.kvcanary.findings.stats()
 
 
-def _guards_states(llm: Any) -> bool:
-    worker = llm.llm_engine.engine_core.engine_core.model_executor.driver_worker
-    return worker.model_runner.kvcanary.rank.states is not None
+def _runner(llm: Any) -> Any:
+    return llm.llm_engine.engine_core.engine_core.model_executor.driver_worker.model_runner
 
 
-def _throughput(name: str, engines: list[Any], requests: int, share: float) -> Row:
-    before = _stats(engines[1])
-    plain, guarded = take_turns([functools.partial(_serve, llm) for llm in engines], requests)
-    after = _stats(engines[1])
-    if (
-        after.exits_audited - before.exits_audited != (1 + REPEATS) * requests
-        or after.violations_found
-        or after.faults
-    ):
-        raise RuntimeError(f"expected every request to be audited and clean, got {after}")
-    return compare(f"{name}, {requests} at once, a generated token", guarded, plain, share)
-
-
-@torch.inference_mode()
-def _damage_everything(worker: Any) -> None:
-    worker.model_runner.kv_caches[0].add_(1)
+def _throughput(name: str, guarded: Any, plain: Any, shares: dict[int, float]) -> Iterator[Row]:
+    for requests, share in shares.items():
+        ours, theirs = take_turns([functools.partial(_serve, llm) for llm in (guarded, plain)], requests)
+        yield compare(f"{name}, {requests} at once, a generated token", ours, theirs, share)
 
 
 def _pause(name: str, llm: Any) -> Row:
     """A hit whose every page is bad, against the same hit with none."""
     times = []
-    for seed in range(REPEATS):
+    for seed in range(_PAUSES):
         _serve(llm, prompts(1, seed), 1)
         healthy = _serve(llm, prompts(1, seed), 1)
-        llm.llm_engine.engine_core.engine_core.collective_rpc(_damage_everything)
+        with torch.inference_mode():  # not by a remote call, after which the weights would be sealed anew
+            _runner(llm).kv_caches[0].add_(1)
         times.append(_serve(llm, prompts(1, seed), 1) - healthy)
-    if (healed := _stats(llm).requests_healed) != REPEATS:
-        raise RuntimeError(f"expected {REPEATS} requests to be healed, got {healed}")
+    if (healed := _stats(llm).requests_healed) != _PAUSES:
+        raise RuntimeError(f"expected {_PAUSES} requests to be healed, got {healed}")
     return Row(f"{name}, the pause of healing {PROMPT_TOKENS} cached tokens", statistics.median(times))
+
+
+def _in_one_process(name: str, folder: str, cache_bytes: int, shares: dict[int, float]) -> Iterator[Row]:
+    # The guarded engine starts first, because a process loads its plugins once.
+    with (
+        _engine(folder, {"KVCANARY": "heal"}, cache_bytes) as guarded,
+        _engine(folder, {"KVCANARY": "off"}, cache_bytes) as plain,
+    ):
+        if (name in HYBRID_CASES) != (_runner(guarded).kvcanary.rank.states is not None):
+            raise RuntimeError("expected the recurrent state to be guarded")
+        found = list(_throughput(name, guarded, plain, shares))
+        if (stats := _stats(guarded)).violations_found or stats.faults or not stats.exits_audited:
+            raise RuntimeError(f"expected the requests to be audited and clean, got {stats}")
+        yield from found
+        if name in CASES:
+            yield _pause(name, guarded)
+
+
+def _as_served(name: str, folder: str, cache_bytes: int, shares: dict[int, float]) -> list[Row]:
+    with (
+        switch("heal") as variables,
+        _engine(folder, variables, cache_bytes, own_process=True) as guarded,
+        _engine(folder, {"KVCANARY": "off"}, cache_bytes, own_process=True) as plain,
+    ):
+        return list(_throughput(f"{name} in its own process", guarded, plain, shares))
 
 
 def rows() -> Iterator[Row]:
     for name, (shape, cache_bytes, shares) in (CASES | HYBRID_CASES).items():
-        # The guarded engine starts first, because a process loads its plugins once.
-        with (
-            model_folder(shape) as folder,
-            _engine(folder, "heal", cache_bytes) as guarded,
-            _engine(folder, "off", cache_bytes) as plain,
-        ):
-            if (name in HYBRID_CASES) != _guards_states(guarded):
-                raise RuntimeError("expected the recurrent state to be guarded")
-            for requests, share in shares.items():
-                yield _throughput(name, [plain, guarded], requests, share)
-            if name in CASES:
-                yield _pause(name, guarded)
+        with model_folder(shape) as folder:
+            yield from _in_one_process(name, folder, cache_bytes, shares)
+            if name != "8B":  # where the host does not set the pace either way
+                yield from _as_served(name, folder, cache_bytes, shares)

@@ -1,5 +1,5 @@
 # Every source file in these folders belongs to the library.
-set(folders common digest compat guard regions compress logits)
+set(folders common digest compat guard regions compress logits engine)
 list(TRANSFORM folders APPEND /*.cpp OUTPUT_VARIABLE patterns)
 if(KVCANARY_WITH_CUDA)
   list(TRANSFORM folders APPEND /*.cu OUTPUT_VARIABLE cuda_patterns)

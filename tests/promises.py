@@ -51,6 +51,20 @@ def once(engine, name, computed, fault):
     return each_turn
 
 
+class Targets:
+    """Keeps a soak's faults apart. A page that is damaged again no longer shows when it was first damaged."""
+
+    def __init__(self):
+        self._witnesses = {}
+
+    def take(self, page, running):
+        """False until the requests that ran at the page's last fault have ended."""
+        if not self._witnesses.get(page, set()).isdisjoint(running):
+            return False
+        self._witnesses[page] = set(running)
+        return True
+
+
 SHARED = prompt(2 * PAGE, 0)
 LONGER = SHARED + prompt(2 * PAGE + 3, 1)
 PAIR = {"a": prompt(3 * PAGE - 4, 2), "b": prompt(PAGE + 5, 3)}
@@ -121,6 +135,24 @@ class Promises:
         with start("heal") as engine:
             assert damaged_midway(engine, engine.overwrite, 3) == {name: right[name] for name in PAIR}
             assert (engine.stats().requests_healed, engine.stats().requests_failed) == (1, 0)
+
+    def test_2_healing_one_fault_does_not_hide_an_earlier_one(self, start, right):
+        """The scrub has not reached a spoilt row when the next page, which borders on it, is overwritten."""
+
+        def run(engine):
+            length = len(PAIR["a"])
+            row = once(engine, "a", length + 1, lambda: engine.spoil_row(engine.page("a", 0)))
+            page = once(engine, "a", length + 5, lambda: engine.overwrite(engine.page("a", PAGE)))
+            return engine.generate(PAIR, NEW, each_turn=lambda: (row(), page()))
+
+        with start("off") as engine:
+            assert run(engine)["a"].tokens[:5] != right["a"].tokens[:5]
+        with start("heal") as engine:
+            answers = run(engine)
+            assert answers["a"].failed
+            assert answers["b"] == right["b"]
+            assert {event["position"] for event in engine.events("damage")} == {PAGE - 1, PAGE}
+            assert engine.generate(PAIR, NEW) == {name: right[name] for name in PAIR}
 
     def test_2_a_last_token_is_taken_back_and_computed_again(self, start, right):
         def run(engine):

@@ -43,7 +43,7 @@ class GuardObject {
     const uint8_t* audit = read_audit(call, audit_object, batch.num_requests);
     Step* step;
     call.run([&](const Device& device) { return guard_step_begin(guard(), batch, audit, device, &step); });
-    return std::make_unique<StepObject>(cache_, step, call);
+    return std::make_unique<StepObject>(cache_, step, call, batch);
   }
 
   // The number of requests in a batch that `affected` would take.
@@ -64,7 +64,7 @@ class GuardObject {
         .first_step = first_step};
     Step* step;
     call.run([&](const Device& device) { return guard_affected(guard(), batch, reported, device, &step); });
-    return std::make_unique<StepObject>(cache_, step, call);
+    return std::make_unique<StepObject>(cache_, step, call, batch);
   }
 
   void sweep(py::handle plan) {
@@ -170,6 +170,9 @@ void bind_guard(py::module_& module) {
   };
   py::class_<StepObject>(module, "Step")
       .def("__reduce__", refuse_pickling)
+      .def("verify_states", &StepObject::verify_states)
+      .def("byte_dates", &StepObject::byte_dates)
+      .def("is_ok", &StepObject::is_ok)
       .def("end", &StepObject::end)
       .def("done", &StepObject::done)
       .def("verdict", &StepObject::verdict);

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <vector>
 
+#include "engine/calls.h"
 #include "tensor.h"
 
 namespace kvcanary::bindings {
@@ -205,9 +206,26 @@ void token_scores_into(py::handle logits, py::handle targets, py::handle out, py
   call.run([&](const Device& device) { return token_scores(logprobs, params, device); });
 }
 
+// Returns false for logits that the kernel cannot read as they are.
+bool mark_logits(py::handle logits_object, py::handle marks_object) {
+  Call call;
+  const Tensor logits = call.tensor(logits_object, "logits");
+  logits.expect_shape({kAnySize, kAnySize});
+  if (logits.element_bytes() == 8 || (logits.stride(1) != 1 && logits.size(1) > 1)) return false;
+  const engine::LogitRows rows = {logits.data(), float_type(logits), logits.size(0), logits.size(1),
+                                  logits.stride(0)};
+  auto* const marks = host_results<uint8_t>(marks_object, rows.rows * engine::kMarksPerRow);
+  call.run([&](const Device& device) { return engine::mark_logits(rows, marks, device); });
+  return true;
+}
+
 }  // namespace
 
 void bind_logits(py::module_& module) {
+  module.def("mark_logits", mark_logits);
+  module.attr("MARKS_PER_ROW") = engine::kMarksPerRow;
+  module.attr("MARKS") =
+      py::make_tuple(+engine::kWasRead, +engine::kAboveMinusInfinity, +engine::kNanOrPlusInfinity);
   module.def("softcap_", softcap_in_place);
   module.def("softcap", softcap_into);
   module.def("token_logprobs", token_logprobs_into);

@@ -56,6 +56,9 @@ class RegionObject {
   KnownStreams streams_;
 };
 
+// Of a _native.StateGuard.
+StateGuard* state_guard_of(py::handle object);
+
 void bind_seal(py::module_& module);
 void bind_state_guard(py::module_& module);
 

@@ -30,9 +30,8 @@ class StateGuardObject : public RegionObject {
     const Indices reads = read_indices(verifying.tensor(reads_object, "reads"), {batch.num_requests});
     py::object result = make_result(batch.num_requests);
     auto* const damaged = const_cast<uint8_t*>(read_audit(verifying, result, batch.num_requests));
-    verifying.run([&](const Device& device) {
-      return state_guard_verify(guard_.get(), batch, reads, damaged, device);
-    });
+    verifying.run(
+        [&](const Device& device) { return state_guard_verify(guard(), batch, reads, damaged, device); });
     return result;
   }
 
@@ -40,8 +39,7 @@ class StateGuardObject : public RegionObject {
     Call recording = call();
     const Batch batch = read_batch(recording, object, NewTokens::kStartsAndIds);
     const Indices writes = read_indices(recording.tensor(writes_object, "writes"), {batch.num_tokens});
-    recording.run(
-        [&](const Device& device) { return state_guard_record(guard_.get(), batch, writes, device); });
+    recording.run([&](const Device& device) { return state_guard_record(guard(), batch, writes, device); });
   }
 
   template <auto function>
@@ -50,7 +48,7 @@ class StateGuardObject : public RegionObject {
     const Tensor tensor = listing.tensor(object, "slots");
     const Indices slots = read_indices(tensor, {kAnySize});
     const int64_t count = tensor.size(0);
-    listing.run([&](const Device& device) { return function(guard_.get(), slots, count, device); });
+    listing.run([&](const Device& device) { return function(guard(), slots, count, device); });
   }
 
   void copy_slots(py::handle source_object, py::handle target_object) {
@@ -59,21 +57,22 @@ class StateGuardObject : public RegionObject {
     const Indices source = read_indices(tensor, {kAnySize});
     const int64_t count = tensor.size(0);
     const Indices target = read_indices(copying.tensor(target_object, "target"), {count});
-    copying.run([&](const Device& device) {
-      return state_guard_copy_slots(guard_.get(), source, target, count, device);
-    });
+    copying.run(
+        [&](const Device& device) { return state_guard_copy_slots(guard(), source, target, count, device); });
   }
 
   void take(py::list inbox) {
     constexpr int64_t kMostEntries = 2048;  // what its log holds
     take_violations(inbox, kMostEntries, tensors_.sources.size(), [&](Violation* next, uint64_t* bits) {
-      return state_guard_next_violation(guard_.get(), next, bits);
+      return state_guard_next_violation(guard(), next, bits);
     });
   }
 
+  StateGuard* guard() const { return guard_.get(); }
+
   py::tuple stats() const {
     RegionStats stats;
-    check(state_guard_stats(guard_.get(), &stats));
+    check(state_guard_stats(guard(), &stats));
     return as_tuple(stats);
   }
 
@@ -82,6 +81,8 @@ class StateGuardObject : public RegionObject {
 };
 
 }  // namespace
+
+StateGuard* state_guard_of(py::handle object) { return object.cast<const StateGuardObject&>().guard(); }
 
 void bind_state_guard(py::module_& module) {
   py::class_<StateGuardObject>(module, "StateGuard")

@@ -88,6 +88,16 @@ RequestTable<Element> request_table(const Tensor& tensor) {
   return {tensor.data<Element>(), tensor.size(0), tensor.size(1), tensor.stride(0)};
 }
 
+// Room for `count` results in a CPU tensor. The caller has pinned it if a GPU is to write them.
+template <class T>
+T* host_results(py::handle object, int64_t count) {
+  const Tensor tensor(py::reinterpret_borrow<py::object>(object), "results");
+  tensor.expect_dtype(sizeof(T) == 1 ? kUInt8 : kInt64).expect_contiguous();
+  if (tensor.device().device_type != kDLCPU || tensor.numel() < count)
+    tensor.refuse(std::to_string(count) + " elements on the host", "shape " + tensor.shape_text());
+  return tensor.data<T>();
+}
+
 struct Held {
   py::object tensor;
   const void* address;  // as it was read

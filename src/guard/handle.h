@@ -36,7 +36,7 @@ struct Step {
 
   uint64_t last_call_read = 0, last_overflow_read = 0;
   bool ok = false;
-  std::vector<DamagedRequest> requests;
+  std::vector<DamagedRequest> requests, byte_dates;
   std::vector<int64_t> pages;
 };
 
@@ -49,6 +49,13 @@ std::unique_ptr<Step> new_step(Cpu cpu, Guard& guard, uint64_t entries, bool cap
 std::unique_ptr<Step> new_step(Cuda cuda, Guard& guard, uint64_t entries, bool captured);
 inline bool is_capturing(Cpu) { return false; }
 bool is_capturing(Cuda cuda);
+
+// The step's own stream, once it has been made to wait for the caller's.
+inline Cpu forked(Step&, Cpu cpu) { return cpu; }
+inline Cuda forked(Step& step, Cuda cuda) {
+  cuda.stream = step.fork(cuda.stream);
+  return cuda;
+}
 
 // Held through every call. A fork waits for all that are held, so that the child finds each Guard between
 // calls.

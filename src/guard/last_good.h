@@ -63,6 +63,19 @@ KVC_HD_COLD PageDamage damage_around(const State& state, const Call& call, int32
   return {fresh < 0 ? INT64_MAX : fresh, known};
 }
 
+// Gives each newly damaged slot its event's date, so that later calls date the damage as this one has.
+KVC_HD_COLD void keep_dates_of_page(const State& state, const Call& call, int64_t page) {
+  const int64_t end = (page + 1) * state.page_size.value;
+  for (int64_t slot = page * state.page_size.value; slot < end;) {
+    const int64_t date = damage_around(state, call, int32_t(slot)).fresh;
+    for (const int32_t last = neighbours_of(state, int32_t(slot)).end; slot < last; ++slot) {
+      const uint32_t flags = ScrubState::unpack(state.scrub[slot]).flags;
+      if ((flags & kDamaged) && (flags & kNewlyDamaged) && state.was_reported_in(int32_t(slot), call.step))
+        state.intact_at[slot] = uint32_t(date);
+    }
+  }
+}
+
 // For a slot whose bytes this call has reported.
 KVC_HD int64_t last_good_step_of(const State& state, const Call& call, int32_t slot) {
   const bool fresh = ScrubState::unpack(state.scrub[slot]).flags & kNewlyDamaged;

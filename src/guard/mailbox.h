@@ -23,8 +23,9 @@ struct alignas(64) MailboxHeader {
 
 struct MailboxEntry {
   // In place of a position:
-  static constexpr int64_t kPages = -1;  // `value` has a bit for each of the 64 pages from `id` on
-  static constexpr int64_t kNotOk = -2;  // the call found something, though maybe in no request's pages
+  static constexpr int64_t kPages = -1;     // `value` has a bit for each of the 64 pages from `id` on
+  static constexpr int64_t kNotOk = -2;     // the call found something, though maybe in no request's pages
+  static constexpr int64_t kByteDate = -3;  // `value` dates the changed bytes that request `id` reads
 
   uint64_t call;
   int64_t position;

@@ -60,6 +60,7 @@ struct Call {
 
   KVC_HD bool is_step() const { return purpose == Purpose::kVerify || purpose == Purpose::kStep; }
   KVC_HD bool reads() const { return is_step() || purpose == Purpose::kAudit; }
+  KVC_HD bool only_audits() const { return audited && batch.num_tokens == 0; }
   KVC_HD bool writes() const { return purpose == Purpose::kRecord || purpose == Purpose::kStep; }
   KVC_HD bool audits(int64_t request) const {
     return purpose == Purpose::kAudit || (audited && audited[request]);

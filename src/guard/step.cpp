@@ -3,6 +3,7 @@
 #include <bit>
 #include <cinttypes>
 
+#include "engine/calls.h"
 #include "guard/calls.h"
 #include "guard/handle.h"
 
@@ -14,15 +15,9 @@ using Stage = Step::Stage;
 
 // Room for a verdict that names everything. A graph's step has more, since its verdicts may wait unread.
 uint64_t mailbox_entries(const State& state, const Batch& batch, bool captured) {
-  const uint64_t most = 1 + batch.num_requests + ceil_div<int64_t>(state.num_pages(), 64);
+  const uint64_t most =
+      1 + batch.num_requests * (batch.num_tokens ? 1 : 2) + ceil_div<int64_t>(state.num_pages(), 64);
   return captured ? 2 * most + 4096 : most;
-}
-
-Cpu forked(Step&, Cpu cpu) { return cpu; }
-
-[[maybe_unused]] Cuda forked(Step& step, Cuda cuda) {
-  cuda.stream = step.fork(cuda.stream);
-  return cuda;
 }
 
 template <class Backend>
@@ -78,8 +73,7 @@ void end_step(Step& step, bool forward_ran, const Device& device) {
     step.go_first(device.stream);
     forward_ran ? run_batch(calls.backend, guard, step.call, kBytesAfter) : calls.abandon_step();
     // An engine audits a request as it ends, and may then idle with no further call to bring the counts.
-    const bool only_audits = step.call.audited && step.call.batch.num_tokens == 0;
-    if (device.kind == DeviceKind::kCpu || only_audits) calls.publish_stats();
+    if (device.kind == DeviceKind::kCpu || step.call.only_audits()) calls.publish_stats();
     step.seal();
   });
   step.stage = forward_ran ? Stage::kEnded : Stage::kForwardFailed;
@@ -97,6 +91,7 @@ FinishedCall read_finished(const MailboxHeader& header) {
 void add_entry(Step& step, const MailboxEntry& entry) {
   step.ok = false;
   if (entry.position >= 0) step.requests.push_back({entry.id, entry.position, entry.value});
+  if (entry.position == MailboxEntry::kByteDate) step.byte_dates.push_back({entry.id, -1, entry.value});
   if (entry.position != MailboxEntry::kPages) return;
   for (auto bits = uint64_t(entry.value); bits; bits &= bits - 1)
     step.pages.push_back(entry.id + std::countr_zero(bits));
@@ -129,6 +124,7 @@ void read_mailbox(Step& step, uint64_t finished) {
   }
   step.ok = true;
   step.requests.clear();
+  step.byte_dates.clear();
   step.pages.clear();
   const uint64_t written = __atomic_load_n(&header.written, __ATOMIC_ACQUIRE);
   uint64_t next = mailbox.keeps_unread ? header.taken : 0;
@@ -217,6 +213,8 @@ Status guard_step_verdict(Step* step, Verdict* verdict) {
             verdict);
   });
 }
+
+std::span<const DamagedRequest> engine::byte_dates(const Step* step) { return step->byte_dates; }
 
 void guard_step_release(Step* step) {
   if (!step) return;

@@ -42,6 +42,7 @@ struct Exposure {
   int64_t first_reported = kNowhere;  // and in a slot that has been reported
   int64_t first_suspect = kNowhere;   // its pages from here on are not to be kept
   int64_t last_good_step;
+  int64_t bytes_good_until = INT64_MAX;  // the same, for the changed bytes alone that it reads
 };
 
 // Whether a step before this one has checked the slot's record, and none has found fault with it.
@@ -55,7 +56,7 @@ KVC_HD bool passed_before(const State& state, int32_t slot) {
 KVC_HD_COLD void weigh_read(const State& state, const Call& call, const Span& span, int32_t position,
                             int32_t slot, Exposure& exposure) {
   if (is_overwritten(state, call, slot)) {
-    if (state.writers[slot] & kHeldDamage) exposure.last_good_step = 0;
+    if (state.writers[slot] & kHeldDamage) exposure.bytes_good_until = 0;
     return;
   }
   int32_t previous = slot_before(state, call.batch, span, position);
@@ -73,7 +74,7 @@ KVC_HD_COLD void weigh_read(const State& state, const Call& call, const Span& sp
   if (slot < 0 || (previous >= 0 && neighbours_of(state, previous).begin == neighbours_of(state, slot).begin))
     return;
   const PageDamage damage = damage_around(state, call, slot);
-  exposure.last_good_step = std::min(exposure.last_good_step, std::min(damage.fresh, damage.known));
+  exposure.bytes_good_until = std::min(exposure.bytes_good_until, std::min(damage.fresh, damage.known));
 }
 
 // One squad. `named` is Reported::positions, if there are any.
@@ -97,7 +98,8 @@ KVC_HD_COLD Exposure exposure_of(const State& state, const Call& call, const Spa
   if (mine.first_bad != kNowhere)
     mine.first_suspect = std::min(mine.first_suspect, state.window ? 0 : mine.first_bad);
   return {Team::least(mine.first_bad), Team::least(mine.first_reported), Team::least(mine.first_suspect),
-          Team::least(mine.last_good_step)};
+          Team::least(std::min(mine.last_good_step, mine.bytes_good_until)),
+          Team::least(mine.bytes_good_until)};
 }
 
 // What an exposed request writes in this step is bad for the followers that read it. Rounds go up and down
@@ -149,14 +151,20 @@ KVC_HD_COLD void post_verdict(const State& state, const Call& call, const Indice
     if (Team::lane() == 0) {
       post(state, call, in_first_page ? exposure.first_reported : exposure.first_bad,
            request_id(call.batch, request), exposure.last_good_step);
+      if (call.only_audits() && exposure.bytes_good_until != INT64_MAX)
+        post(state, call, MailboxEntry::kByteDate, request_id(call.batch, request),
+             exposure.bytes_good_until);
     }
   }
   Team::sync();
 
   for (int64_t word = Team::member(); word * 64 < state.num_pages(); word += Team::size()) {
-    const uint64_t pages =
-        atomic_load(state.bad_pages.words + word) | atomic_load(state.later_pages.words + word);
+    const uint64_t bad = atomic_load(state.bad_pages.words + word);
+    const uint64_t pages = bad | atomic_load(state.later_pages.words + word);
     if (!pages) continue;
+    for (int bit = 0; bit < 64 && call.purpose == Purpose::kStep; ++bit) {
+      if (bad >> bit & 1) keep_dates_of_page(state, call, word * 64 + bit);
+    }
     post(state, call, MailboxEntry::kPages, word * 64, int64_t(pages));
     state.bad_pages.words[word] = state.later_pages.words[word] = 0;
   }

@@ -74,14 +74,18 @@ Status create(const Config& config, void* state, void* log, const Device& device
   });
 }
 
+inline void expect_own_device(const Handle& handle, const Device& device) {
+  KVC_REQUIRE(device.kind == handle.place.kind &&
+                  (device.kind == DeviceKind::kCpu || device.ordinal == handle.place.ordinal),
+              "device: expected the one that this handle was created on");
+}
+
 // Calls `body(backend)`.
 template <class Body>
 Status run(Handle* handle, const Device& device, Body&& body) {
   return at_boundary([&] {
     KVC_REQUIRE(handle, "the handle is null");
-    KVC_REQUIRE(device.kind == handle->place.kind &&
-                    (device.kind == DeviceKind::kCpu || device.ordinal == handle->place.ordinal),
-                "device: expected the one that this handle was created on");
+    expect_own_device(*handle, device);
     const guard::CallLock lock(handle->mutex);
     dispatch(device, body);
   });

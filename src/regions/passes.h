@@ -30,4 +30,29 @@ void run_items(Cpu cpu, const Pass& pass, int64_t /*expected*/, int64_t* compare
 template <class Pass>
 void run_items(Cuda cuda, const Pass& pass, int64_t expected, int64_t* compared);
 
+// Passes that share no memory, and so can be one launch. A kernel's arguments have room for these few.
+template <class Pass>
+struct Several {
+  static constexpr int kMost = 4;
+  Pass passes[kMost];
+  int count = 0;
+};
+
+// As run_team, and as run_items for a Pass that has `expected()` and `compared()`.
+template <class Pass>
+void run_teams(Cpu cpu, const Several<Pass>& several) {
+  for (int nth = 0; nth < several.count; ++nth) run_team(cpu, several.passes[nth]);
+}
+
+template <class Pass>
+void run_all_items(Cpu cpu, const Several<Pass>& several) {
+  for (int nth = 0; nth < several.count; ++nth)
+    run_items(cpu, several.passes[nth], 0, several.passes[nth].compared());
+}
+
+template <class Pass>
+void run_teams(Cuda cuda, const Several<Pass>& several);
+template <class Pass>
+void run_all_items(Cuda cuda, const Several<Pass>& several);
+
 }  // namespace kvcanary::regions

@@ -89,7 +89,7 @@ struct StateSource {
 struct StateTables {
   Ledger ledger;
   StateControl* control;
-  int64_t num_slots, num_sources, bytes_per_slot, period;
+  int64_t num_slots, num_sources, bytes_per_slot, period, chunks_per_sample, chunks_per_slot;
   const StateSource* sources;
   // By source, and one more for the total: where its chunks start among those of a sample, and of a slot.
   const int64_t *first_sample_chunks, *first_chunks;
@@ -129,15 +129,29 @@ struct StateTables {
 
 enum class StateCall : int32_t { kVerify, kRecord, kCheckpoint, kAudit, kFree, kCopy };
 
+// A list of slots, or with a table, of the cells in which that has them. -1 is none in both.
+struct Slots {
+  Indices list = {}, table = {};
+  int64_t table_size = 0;
+};
+
+KVC_HD int64_t at(const Slots& slots, int64_t index) {
+  const int64_t listed = at(slots.list, index);
+  if (!slots.table.data || listed == -1) return listed;
+  return in_range(listed, slots.table_size) ? at(slots.table, listed) : INT64_MAX;
+}
+
 // The arguments of all three passes.
 struct StatePass {
   StateTables states;
   StateCall call;
   Batch batch;
-  Indices slots;    // by request for verify, by token for record, and else a list
-  Indices targets;  // of a copy
-  int64_t length;   // of the lists
+  Slots slots;     // by request for verify, by token for record, and else a list
+  Slots targets;   // of a copy
+  int64_t length;  // of the lists
+  // Verify answers in one of these, by request: whether it is damaged; or its length if so, and else -1.
   uint8_t* damaged;
+  int64_t* damaged_lengths;
 
   // Whether a hash of this slot becomes its digests, and is not compared with them.
   KVC_HD bool adopts(Hashing how, int64_t slot) const {

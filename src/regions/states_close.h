@@ -14,8 +14,13 @@ struct CloseStates : StatePass {
       Team::sync();
     }
     for (int64_t request = Team::member(); call == StateCall::kVerify && request < length;
-         request += Team::size())
-      damaged[request] = judge(request);
+         request += Team::size()) {
+      const bool is_damaged = judge(request);
+      if (damaged) damaged[request] = is_damaged;
+      if (damaged_lengths)
+        damaged_lengths[request] =
+            is_damaged ? std::max<int64_t>(states.readers[request].seed.length, 0) : -1;
+    }
     states.ledger.close([&](int64_t slot) { return states.records[slot].last_good_step; });
   }
 

@@ -12,6 +12,13 @@ struct HashStates : StatePass {
 
   KVC_HD int64_t count() const { return history_items() + items(kSample) + items(kWhole) + items(kBlank); }
 
+  // Only the device knows which slots are checkpoints, so the host counts all as such.
+  int64_t expected() const {
+    return history_items() + (call == StateCall::kRecord ? batch.num_tokens * states.chunks_per_sample
+                                                         : length * states.chunks_per_slot);
+  }
+  KVC_HD int64_t* compared() const { return &states.ledger.device->counters.bytes_checked; }
+
   KVC_HD int64_t operator()(int64_t item) const {
     if (item < history_items()) return sum_history(states.readers[item % length], item / length), 0;
     item -= history_items();

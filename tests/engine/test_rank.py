@@ -160,3 +160,17 @@ def test_a_twin_does_not_hide_damage_that_an_earlier_report_has_taken(device):
     torch.get_device_module(device).synchronize()
     assert positions(first.report(counts=True)) == [1]
     assert list(second.report().requests) == ["a"]
+
+
+def test_an_audit_dates_changed_bytes_apart_from_a_wrong_record(device):
+    toy = Toy(device)
+    toy.step(0, 11).report()
+    for _ in range(2):
+        assert toy.audit(11) is None
+    wrong_table = Prefix("a", [[5, 7, 2]], 11)
+    assert toy.rank.audit([wrong_table]).report().changed_bytes == {}
+    toy.row(1, 0).add_(1)
+    check = toy.rank.audit([wrong_table])
+    assert check.changed_bytes().changed_bytes == {"a": (1, 4)}
+    report = check.report()
+    assert (report.requests, report.changed_bytes) == ({"a": (1, 0)}, {"a": (1, 4)})

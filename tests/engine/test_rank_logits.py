@@ -13,6 +13,7 @@ from kvcanary._report.incidents import find_incidents
 from kvcanary._report.log import read_log
 from kvcanary.engine._events import Events
 from kvcanary.engine._groups import Block
+from kvcanary.engine._logits import LogitsReader
 from kvcanary.engine._report import merge
 from kvcanary.engine._results import Findings
 from kvcanary.engine._supervisor import Supervisor
@@ -20,16 +21,18 @@ from kvcanary.engine._supervisor import Supervisor
 LENGTH = 2 * SIZE
 
 
-def named(toy, logits, **options):
+def named(toy, logits, masked=False):
     check = toy.step(0, LENGTH)
-    check.read_logits(logits, lambda row: (str(row), LENGTH), **options)
+    check.read_logits(logits, lambda row: (str(row), LENGTH))
+    if masked:
+        check.logits = check.logits._replace(masked=True)
     report = check.report()
     return [] if report is None else [int(name) for name in report.requests]
 
 
 @pytest.mark.every_isa
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32])
-@pytest.mark.parametrize("width", [1, 67, 5003])
+@pytest.mark.parametrize("width", [1, 67, 5003, 40_000])
 @pytest.mark.parametrize("masked", [False, True])
 def test_only_rows_that_cannot_be_sampled_are_named(device, dtype, width, masked):
     values = [math.nan, math.inf, -math.inf, torch.finfo(dtype).max, torch.finfo(dtype).min]
@@ -56,19 +59,37 @@ def test_shapes_may_change_and_no_row_is_left_over(device):
 
 
 def test_steps_in_flight_keep_their_own_verdicts(device):
-    """A buffer that the next step rewrites is joined. Any other tensor is dropped, for the allocator to reuse."""
+    """The next step rewrites a buffer. Any other tensor is dropped, for the allocator to reuse."""
     toy, buffer, checks = Toy(device), torch.empty(8, 2**17, device=device), []
     for step in range(8):
         logits = (buffer if step % 2 else torch.empty_like(buffer)).zero_()
         logits[step, -1:].fill_(math.nan)
         checks.append(check := toy.step(step, step + 1))
         check.read_logits(logits, lambda row: (str(row), 0))
-        if logits is buffer:
-            check.join_logits()
         del logits
         buffer.fill_(math.nan)
         torch.full_like(buffer, math.nan)
     assert [list(check.report().requests) for check in checks] == [[str(step)] for step in range(8)]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_every_column_is_read_at_any_alignment(device, dtype):
+    toy = Toy(device)
+    for width in (5, 131, 1031):
+        logits = torch.zeros(2 * width, width, dtype=dtype, device=device)
+        logits[::2].fill_diagonal_(math.nan)
+        assert named(toy, logits) == list(range(0, 2 * width, 2))
+    long = torch.zeros(64, 300_007, dtype=dtype, device=device)
+    long[range(63), range(4761, 300_007, 4761)] = math.inf
+    assert named(toy, long) == list(range(63))
+
+
+def test_logits_that_were_never_read_do_not_pass_for_clean(device):
+    reader = LogitsReader(torch.device(device), 4)
+    reader.start(torch.zeros(3, 9, device=device))
+    assert reader.take_bad_rows(3, masked=False) == []
+    with pytest.raises(RuntimeError, match="never read"):
+        reader.take_bad_rows(3, masked=False)
 
 
 def nan_step(toy, owner=lambda row: ("a", LENGTH) if row == 1 else None, **options):

@@ -176,6 +176,17 @@ def test_a_fault_that_lasts_is_never_dated_later(pool, device):
     assert [(date[0].last_good_step, date[1].last_good_step) for date in dates] == [(4, 0), (0, 0), (0, 0)]
 
 
+def test_an_overwritten_page_keeps_its_date_when_it_is_found_again(pool, device):
+    guard, batch = quiet(pool, scrub_period=32), calls.reading(device, ([1, 2, 3, 4], 64))
+    guard.record(calls.prefill(device, [1, 2, 3, 4], 16))
+    for _ in range(5):
+        assert calls.verdict(guard, batch).ok
+    for source in pool.values():
+        source[2].add_(1)
+    verdicts = [calls.verdict(guard, batch, audit=audit) for audit in (None, None, [True])]
+    assert [verdict.requests for verdict in verdicts] == [{0: (16, 5)}] * 3
+
+
 class Ring:
     """One request in a ring of two pages, which is its whole window."""
 

@@ -82,8 +82,11 @@ def test_the_library_exports_its_api_and_nothing_else(prefix):
     symbols = run(
         "nm", "--dynamic", "--defined-only", "--demangle", prefix / "lib/libkvcanary.so"
     ).splitlines()
+    for_the_binding = [
+        f"engine::{name}" for name in ("byte_dates", "mark_logits", "record_states", "verify_states")
+    ]
     assert sorted(line.split(maxsplit=2)[2].partition("(")[0] for line in symbols) == sorted(
-        f"kvcanary::{name}" for name in declared
+        f"kvcanary::{name}" for name in declared + for_the_binding
     )
     assert set(re.findall(r"#include <(.*)>", headers)) == {"stdint.h"}
 

@@ -8,7 +8,7 @@ from unittest import mock
 
 import pytest
 
-from promises import PAGE, prompt
+from promises import PAGE, Targets, prompt
 from sglang_engine.environment import CORES, HICACHE, NO_BUFFER, STATES
 from sglang_engine.harness import Engine
 from sglang_engine.rank import add_noise, edit_state
@@ -63,19 +63,20 @@ def _retractions():
         yield
 
 
-def damage_page(engine, pick):
-    pick.choice([engine.overwrite, engine.spoil_row])(pick.randrange(1, PAGES + 1))
+def damage_page(engine, pick, is_free, pages=PAGES):
+    if is_free(page := pick.randrange(1, pages + 1)):
+        pick.choice([engine.overwrite, engine.spoil_row])(page)
 
 
-def damage_state_or_page(engine, pick):
+def damage_state_or_page(engine, pick, is_free):
     if pick.random() < 0.3:
-        pick.choice([engine.overwrite, engine.spoil_row])(pick.randrange(1, PAGES))
+        damage_page(engine, pick, is_free, PAGES - 1)
     else:
         edit_state(engine.scheduler, pick.randrange(1, STATE_SLOTS + 1), add_noise)
 
 
 def soak(engine, questions, fault_rate, steps=STEPS, seed=1, damage=damage_page):
-    pick, seen, waiting = random.Random(seed), Counter(), {}
+    pick, seen, waiting, targets = random.Random(seed), Counter(), {}, Targets()
     for step in range(steps + 1000):
         if step >= steps and not waiting:
             return seen
@@ -93,11 +94,14 @@ def soak(engine, questions, fault_rate, steps=STEPS, seed=1, damage=damage_page)
             if answer.ended:
                 del waiting[name]
                 outcome = "right" if answer.tokens == right else "wrong"
-                seen["failed" if answer.failed else "aborted" if answer.aborted else outcome] += 1
+                outcome = "failed" if answer.failed else "aborted" if answer.aborted else outcome
+                seen[outcome] += 1
+                if outcome == "wrong":
+                    print(name, answer.tokens, "instead of", right)
         if waiting and pick.random() < 0.03:
             engine.abort(pick.choice(sorted(waiting)))
         if pick.random() < fault_rate:
-            damage(engine, pick)
+            damage(engine, pick, lambda page: targets.take(page, waiting))
     raise AssertionError("some requests never ended")
 
 

@@ -2,10 +2,10 @@
 
 import contextlib
 import math
-import time
 from unittest import mock
 
 import pytest
+import torch
 
 from features import first_time, outcome
 from promises import NEW, PAGE, PAIR, Answer, prompt
@@ -123,27 +123,19 @@ def test_a_row_that_gives_no_token_and_masks_raise_no_alarm(models):
         assert outcome(engine) == (0, 0, 0)
 
 
-def let_it_compile():
-    """vLLM compiles a grammar on another thread, and idle turns would run out first."""
-    time.sleep(0.01)
-
-
-@pytest.mark.skipif(ON_GPU, reason="stands in for a mask that has run before the logits are read")
-def test_a_grammar_that_allows_no_token_raises_no_alarm(models, monkeypatch):
-    from vllm.sampling_params import StructuredOutputsParams
-    from vllm.v1.worker.gpu.structured_outputs import StructuredOutputsWorker
-
-    monkeypatch.setattr(StructuredOutputsWorker, "apply_grammar_bitmask", lambda *_: None)
-    grammar, nothing = StructuredOutputsParams(regex=".*"), {"value": -math.inf, "columns": slice(None)}
+def test_a_mask_that_allows_no_token_raises_no_alarm_and_hides_nothing(models):
     with Engine(models["llama"], "heal") as engine:
-        for options, fault, found in [
-            ({"structured_outputs": grammar}, nothing, 0),
-            ({"structured_outputs": grammar}, {}, 1),
-            ({}, nothing, 2),
-        ]:
-            with spoiling(engine, "a", first_time(0), **fault) as lengths:
-                engine.generate({"a": PAIR["b"]}, 1, each_turn=let_it_compile, **options)
-            assert (len(lengths), outcome(engine)) == (1, (found, found, 0))
+        with spoiling(engine, "a", first_time(0), value=-math.inf, columns=slice(None)):
+            engine.generate({"a": PAIR["b"]}, 1)
+        assert outcome(engine) == (1, 1, 0)
+        runner = runner_of(engine)
+        everything = torch.arange(runner.vocab_size, device=runner.device)
+        with mock.patch.object(runner, "masked_token_ids", everything):
+            engine.generate({"a": PAIR["b"]}, 1)
+            assert outcome(engine) == (1, 1, 0)
+            with spoiling(engine, "a", first_time(0)):
+                engine.generate({"a": PAIR["b"]}, 1)
+        assert outcome(engine) == (2, 2, 0)
 
 
 @pytest.mark.parametrize(("drafter", "is_used"), [("llama", True), ("drafter", False)])

@@ -7,7 +7,7 @@ from collections import Counter
 
 import pytest
 
-from promises import PAGE, prompt
+from promises import PAGE, Targets, prompt
 from vllm_engine.environment import ON_GPU
 from vllm_engine.environment import OPTIONS as COMMON
 from vllm_engine.harness import Engine
@@ -52,7 +52,7 @@ def soak(engine, questions, fault_rate, steps=STEPS, seed=1):
     from vllm import SamplingParams
 
     pick, front, seen = random.Random(seed), engine.llm.llm_engine, Counter()
-    expected, preempted = {}, set()
+    expected, preempted, targets = {}, set(), Targets()
     for step in range(steps + 1000):
         if step >= steps and not expected:
             return seen | Counter(preempted=len(preempted))
@@ -76,7 +76,10 @@ def soak(engine, questions, fault_rate, steps=STEPS, seed=1):
             if output.finished:
                 answer, completion = expected.pop(output.request_id), output.outputs[0]
                 outcome = "right" if list(completion.token_ids) == answer else "wrong"
-                seen["failed" if completion.finish_reason == "error" else outcome] += 1
+                outcome = "failed" if completion.finish_reason == "error" else outcome
+                seen[outcome] += 1
+                if outcome == "wrong":
+                    print(output.request_id, completion.token_ids, "instead of", answer)
         preempted.update(
             name for name, request in engine.scheduler.requests.items() if request.num_preemptions
         )
@@ -84,10 +87,9 @@ def soak(engine, questions, fault_rate, steps=STEPS, seed=1):
             front.abort_request([name := pick.choice(sorted(expected))])
             del expected[name]
             seen["aborted"] += 1
-        if pick.random() < fault_rate:
-            pick.choice([engine.overwrite, engine.spoil_row])(
-                pick.randrange(1, OPTIONS["num_gpu_blocks_override"])
-            )
+        page = pick.randrange(1, OPTIONS["num_gpu_blocks_override"])
+        if pick.random() < fault_rate and targets.take(page, expected):
+            pick.choice([engine.overwrite, engine.spoil_row])(page)
     raise AssertionError("some requests never ended")
 
 

@@ -8,8 +8,6 @@ import numpy as np
 import pytest
 import torch
 
-from kvcanary import Batch
-from kvcanary.engine._states import StateStep
 from promises import PAGE, once, prompt
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
@@ -160,12 +158,6 @@ def test_a_checkpoint_from_the_middle_of_a_prompt_is_recorded_at_its_token():
     runner = mock.Mock()
     runner.kv_cache_config.kv_cache_groups = [SimpleNamespace(block_size=4, layer_names=["conv"])]
     runner.block_tables.input_block_tables, runner.cache_config.hash_block_size = [table], 4
-    batch = Batch(
-        block_table=table,
-        prefix_lens=tensor([4, 0, 3]),
-        query_starts=tensor([0, 1, 7, 8]),
-        tokens=torch.arange(8),
-    )
     inner = MambaPrefillCheckpointMetadata(tensor([4, 0]), tensor([5, 0]), request_rows=tensor([1, 2]))
     inputs = SimpleNamespace(
         num_computed_tokens_np=np.array([4, 0, 3]),
@@ -173,9 +165,7 @@ def test_a_checkpoint_from_the_middle_of_a_prompt_is_recorded_at_its_token():
         num_tokens=8,
         has_prefill=True,
     )
-    tables = StateTables(runner, [0])
-    step = StateStep(batch, "abc", list(tables.describe(inputs)))
-    (access,) = tables.with_inner_checkpoints(step, {"conv": SimpleNamespace(checkpoint=inner)})
+    (access,) = StateTables(runner, [0]).describe(inputs, {"conv": SimpleNamespace(checkpoint=inner)})
     assert (access.copied_from.tolist(), access.reads.tolist()) == ([3, 6, 7], [4, -1, 7])
     assert access.writes.tolist() == [4, -1, -1, -1, 5, -1, 6, 7]
     assert set(access.checkpoints.tolist()) == {-1, 5, 7}

@@ -1,7 +1,9 @@
 """What the operator is told: ordinary logging, and the JSON lines of KVCANARY_LOG."""
 
 import contextlib
+import functools
 import logging
+import operator
 import os
 import secrets
 import socket
@@ -18,7 +20,7 @@ from kvcanary.engine._report import BadWeights
 from kvcanary.engine._results import EngineStats, EngineViolation
 from kvcanary.engine._tally import Tally
 from kvcanary.guard._alerts import RateLimitedLog, logger
-from kvcanary.guard._results import Damage, Reason, reason_names
+from kvcanary.guard._results import Damage, reason_names
 
 _FORMAT_VERSION = 2
 _REMEMBERED = 4096
@@ -146,9 +148,7 @@ class Events:
                 pages.setdefault((rank, block, None if block else violation.request_id), []).append(violation)
         for (rank, block, _), found in pages.items():
             first = found[0]
-            reasons = reason_names(
-                Reason(sum({reason for each in found for reason in Reason if reason in each.reasons}))
-            )
+            reasons = reason_names(functools.reduce(operator.or_, {each.reasons for each in found}))
             layers = sorted({layer for each in found for layer in each.layers})
             dates = [each.last_good_step for each in found if each.last_good_step is not None]
             who = "no request" if first.request_id is None else f"request {first.request_id!r}"

@@ -1,6 +1,5 @@
 """NaN or Inf in a request's logits, which may arise after the last KV store and leave the cache clean."""
 
-import math
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -10,11 +9,13 @@ from torch import Tensor
 from kvcanary import _native
 from kvcanary.engine._inspector import place_of
 from kvcanary.engine._report import BadLogits, Report
-from kvcanary.engine._side_stream import SideStream
+from kvcanary.engine._to_host import HostResults
 from kvcanary.guard._results import Damage
-from kvcanary.logits._finite import kernel_takes
 
 _FEWEST_ROWS = 256
+_PER_ROW = _native.MARKS_PER_ROW
+_READ, _ABOVE_MINUS_INFINITY, _NAN_OR_PLUS_INFINITY = _native.MARKS
+_HEALTHY = _READ | _ABOVE_MINUS_INFINITY
 
 Owner = Callable[[int], tuple[str, int] | None]
 """From a row to its request, and the position of that request's first token of this step. None if no token that
@@ -22,55 +23,44 @@ leaves comes from the row. It is asked only of bad rows, by `Check.report`, and 
 
 
 class LogitsReader:
-    """Reads one step's logits beside the sampler, into memory on the host. `start` and `join` can be captured."""
+    """One launch on the caller's stream, which can be captured, marks each part of each row in memory on the host."""
 
-    @torch.inference_mode(False)  # so that it can be used in either mode
-    def __init__(self, device: torch.device, rows: int, columns: int) -> None:
-        self.most_rows, self.columns = rows, columns
-        self._beside = SideStream(device)
-        self.join, self.wait = self._beside.join, self._beside.wait
-        size = _native.token_logprobs_scratch_bytes(rows, columns)
-        # Made on our stream, so that the model's does not get their memory while we still write.
-        with self._beside:
-            self._scratch = torch.empty(size, dtype=torch.uint8, device=device)
-            self._targets = torch.zeros(rows, dtype=torch.int32, device=device)
-            self._scores = torch.empty(rows, dtype=torch.float32, device=device)
-            """Each row's logprob of token 0, which is NaN in just the rows that `non_finite_rows` names."""
-        self._on_host = torch.zeros(rows, dtype=torch.float32, device="cpu", pin_memory=device.type == "cuda")
-        self._as_array = self._on_host.numpy()
-        self._views: dict[int, tuple[Tensor, Tensor, Tensor]] = {}
+    def __init__(self, device: torch.device, rows: int) -> None:
+        self.most_rows, self._device = rows, device
+        self._marks = HostResults(rows * _PER_ROW, torch.uint8, device)
 
     def start(self, logits: Tensor) -> None:
-        """The caller keeps `logits` alive until `wait` or `join`, or the allocator would hand their memory on."""
-        rows = logits.shape[0]
-        if (views := self._views.get(rows)) is None:
-            views = self._views[rows] = self._targets[:rows], self._scores[:rows], self._on_host[:rows]
-        targets, scores, on_host = views
-        with self._beside:
-            if not kernel_takes(logits):
-                logits = logits.float().contiguous()
-            _native.token_logprobs(logits, targets, scores, self._scratch, None, None, None)
-            on_host.copy_(scores, non_blocking=True)
+        if not _native.mark_logits(logits, self._marks.tensor):
+            self.start(logits.float().contiguous())
 
-    def bad_rows(self, rows: int) -> list[int]:
-        """Among the first so many, once the device has finished."""
-        scores = self._as_array[:rows]
-        if not rows or not math.isnan(scores.max()):
+    def take_bad_rows(self, rows: int, masked: bool) -> list[int]:
+        """Among the first so many. With `masked`, a row of nothing but -Inf is none."""
+        view = self._marks.values[: rows * _PER_ROW]
+        if 0 in (marks := view.tobytes()) and self._device.type == "cuda":
+            torch.cuda.synchronize(self._device)
+            marks = view.tobytes()
+        view[:] = bytes(len(marks))
+        if marks.count(_HEALTHY) == len(marks):
             return []
-        return [row for row, score in enumerate(scores.tolist()) if math.isnan(score)]
+        if 0 in marks:
+            raise RuntimeError("some of the step's logits were never read")
+        return [row for row in range(rows) if _is_bad(marks[row * _PER_ROW : (row + 1) * _PER_ROW], masked)]
 
-    def is_only_masked(self, row: int) -> bool:
-        """Whether a bad row had nothing but -Inf: NaN and +Inf leave a NaN among the kernel's partial sums."""
-        return not self._scratch.view(torch.float32).view(self.most_rows, -1)[row].isnan().any()
+
+def _is_bad(marks: bytes, masked: bool) -> bool:
+    if any(mark & _NAN_OR_PLUS_INFINITY for mark in marks):
+        return True
+    return not masked and _HEALTHY not in marks
 
 
 class Reading(NamedTuple):
     reader: LogitsReader
     rows: int
     owner: Owner
-    logits: Tensor | None = None
-    """None where the adapter runs a reader of its own, and has joined it before the check began."""
     masked: bool = False
+    """Whether masks have been applied already, which may leave no token."""
+    is_lent: bool = False
+    """False where the adapter runs a reader of its own."""
 
 
 class RankLogits:
@@ -81,20 +71,18 @@ class RankLogits:
         self._place = place_of(device, 0)._replace(part="logits")
         self._idle: list[LogitsReader] = []
 
-    def start(self, logits: Tensor, owner: Owner, masked: bool) -> Reading:
-        rows, columns = logits.shape
+    def start(self, logits: Tensor, owner: Owner) -> Reading:
+        rows = logits.shape[0]
         reader = self._idle.pop() if self._idle else None
-        if reader is None or reader.most_rows < rows or reader.columns != columns:
-            reader = LogitsReader(self._device, max(2 * rows, _FEWEST_ROWS), columns)
+        if reader is None or reader.most_rows < rows:
+            reader = LogitsReader(self._device, max(2 * rows, _FEWEST_ROWS))
         reader.start(logits)
-        return Reading(reader, rows, owner, logits, masked)
+        return Reading(reader, rows, owner, False, True)
 
     def report(self, step: int, reading: Reading) -> Report | None:
-        reader, rows, owner, logits, masked = reading
-        if logits is not None:
-            reader.wait()
-        owners = [owner(row) for row in reader.bad_rows(rows) if not (masked and reader.is_only_masked(row))]
-        if logits is not None:
+        reader, rows, owner, masked, is_lent = reading
+        owners = list(map(owner, reader.take_bad_rows(rows, masked)))
+        if is_lent:
             self._idle.append(reader)
         if not any(owners):
             return None

@@ -1,97 +1,30 @@
 """The worker's half: one rank's Guards, and the checks that an adapter asks of them."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import torch
 
+from kvcanary.engine._check import Check
 from kvcanary.engine._evidence import Origin
 from kvcanary.engine._groups import LayerGroup
-from kvcanary.engine._logits import Owner, RankLogits, Reading
+from kvcanary.engine._logits import RankLogits
 from kvcanary.engine._prefixes import Load, Prefix, adoption_batch, audit_batches, sweep_plan
-from kvcanary.engine._report import Report, merge
+from kvcanary.engine._report import Report
 from kvcanary.engine._reporter import Reporter
 from kvcanary.engine._settings import ScrubPeriod
-from kvcanary.engine._states import RankStates, StateAccess, StateGroup, StateStep
+from kvcanary.engine._states import RankStates, StateGroup
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._upload import upload
 from kvcanary.engine._weights import RankWeights
 from kvcanary.guard._batch import Batch
 from kvcanary.guard._guard import Guard
-from kvcanary.guard._results import Damage, Verdict
-from kvcanary.guard._step import Step
 
-_STEPS_BETWEEN_COUNTS = 64
 _SLOTS_PER_MOVE = 65536
 
 
 def _default_period(group: LayerGroup) -> int:
     """Only what is found before a token leaves can be healed. For a page, that takes a row of each 16 tokens a step."""
     return min(128, 16 * len(group.layers))
-
-
-class Check:
-    """One step of each Guard."""
-
-    __slots__ = ("_rank", "_request_ids", "_states", "_steps", "logits", "step")
-
-    def __init__(self, rank: "RankGuard", step: int, steps: list[Step], request_ids: Sequence[str]) -> None:
-        self._request_ids = request_ids
-        self._rank, self.step, self._steps = rank, step, steps
-        self._states: StateStep | None = None
-        self.logits: Reading | None = None
-
-    def verify_states(self, batch: Batch, accesses: Iterable[StateAccess]) -> StateStep:
-        """Once the engine has put the recurrent states in place. `states.join` before the forward."""
-        assert self._rank.states is not None
-        self._states = self._rank.states.verify(self.step, self._request_ids, batch, accesses)
-        return self._states
-
-    def end(self, error: BaseException | None = None) -> "Check":
-        """After the forward, with what it raised."""
-        if error is None and self._rank.states and self._states:
-            self._rank.states.record(self._states)
-        for step in self._steps:
-            step.__exit__(None if error is None else type(error), error, None)
-        return self
-
-    def read_logits(self, logits: torch.Tensor | None, owner: Owner, *, masked: bool = False) -> None:
-        """Once, just before the sampler. `logits` is [rows, vocabulary], and is kept alive until `report`.
-
-        They are read while the sampler runs, which may edit them if it keeps finite rows finite. With `masked`, it
-        may set a whole row to -Inf, which is then no finding. If a later step reuses their buffer, `join_logits` first.
-        """
-        if logits is not None and logits.shape[0]:
-            self.logits = self._rank.logits.start(logits, owner, masked)
-
-    def join_logits(self) -> None:
-        """The stream that computed them waits until they have been read."""
-        if (reading := self.logits) is not None:
-            reading.reader.join()
-
-    def done(self) -> "Check":
-        for step in self._steps:
-            step.done()
-        if self._rank.states and self._states:
-            self._rank.states.join()
-        return self
-
-    def report(self, *, counts: bool = False) -> Report | None:
-        """Once, on any thread. It waits for this check alone. Most steps have nothing to report."""
-        verdicts = [step.verdict() for step in self._steps]
-        reports: list[Report | None] = []
-        if counts or self.step % _STEPS_BETWEEN_COUNTS == 0 or not all(verdict.ok for verdict in verdicts):
-            reports.append(self._rank.report(self.step, verdicts))
-        self._rank._reporter.retire(self.step)
-        if self._rank.states and self._states:
-            reports.append(self._rank.states.report(self.step, self._states))
-        reading, self.logits = self.logits, None
-        if reading and (report := self._rank.logits.report(self.step, reading)):
-            reports.append(report)
-        if (weights := self._rank.weights) and ((news := weights.news()) or weights.are_damaged):
-            # No position or step is known to be right.
-            requests = dict.fromkeys(self._request_ids, Damage(0, 0))
-            reports.append(Report(self.step, requests, weights=[news] if news else []))
-        return merge(reports) if reports else None
 
 
 class RankGuard:
@@ -118,7 +51,7 @@ class RankGuard:
         self.weights = weights
         self.logits = RankLogits(self.device, rank)
         self.steps = 0
-        self._reporter = Reporter(groups, rank, twins)
+        self.reporter = Reporter(groups, rank, twins)
 
     @property
     def nbytes(self) -> int:
@@ -129,11 +62,8 @@ class RankGuard:
     ) -> Check:
         """Before a forward. Each group's batch has the requests in this order, and no `request_ids`."""
         self.steps += 1
-        self._reporter.names[self.steps] = request_ids
-        steps = [
-            guard.step(batch, audit=audit).__enter__()
-            for guard, batch in zip(self.guards, batches, strict=True)
-        ]
+        self.reporter.names[self.steps] = request_ids
+        steps = [guard._native.begin(batch, audit) for guard, batch in zip(self.guards, batches, strict=True)]
         return Check(self, self.steps, steps, request_ids)
 
     def audit(self, prefixes: Sequence[Prefix]) -> Check:
@@ -168,10 +98,10 @@ class RankGuard:
         """Room for so many slots' records, in a form that only this group's Guard can take back."""
         return torch.empty(count, self.guards[index]._format.row_words, dtype=torch.int64, device=device)
 
-    def records(self, index: int, slots: torch.Tensor) -> torch.Tensor:
-        """Unlike an export, it hashes nothing and does not wait."""
+    def records(self, index: int, slots: torch.Tensor, *, as_exported: bool = False) -> torch.Tensor:
+        """It never waits. Only `as_exported`, a form that any Guard of this shape can compare, may it hash bytes."""
         rows = self.new_records(index, len(slots), self.device)
-        self.guards[index]._native.gather(slots.to(self.device), False, True, rows)
+        self.guards[index]._native.gather(slots.to(self.device), False, not as_exported, rows)
         return rows
 
     def restore_records(
@@ -200,19 +130,16 @@ class RankGuard:
             self.guards[index] = new
             self._arrived(index, slice(None), "offloaded")
         self._address = address
-        self._reporter.follow_new_guards(self.steps)
+        self.reporter.follow_new_guards(self.steps)
 
     def settle(self) -> Report:
         """Waits for the device, for the exact counts. Every check's own report comes first."""
-        return self._reporter.settle(self.steps, self.guards)
-
-    def report(self, step: int, verdicts: Sequence[Verdict]) -> Report:
-        return self._reporter.report(step, self.guards, verdicts)
+        return self.reporter.settle(self.steps, self.guards)
 
     def close(self) -> None:
         """Lets go of the cache's memory."""
         self.groups, self.guards, self.states, self.weights = (), [], None, None
-        self._reporter.close()
+        self.reporter.close()
 
     def _make_guard(self, group: LayerGroup) -> Guard:
         return Guard(
@@ -231,4 +158,4 @@ class RankGuard:
         return slots if size == 1 else slots // size
 
     def _arrived(self, index: int, pages: torch.Tensor | slice, origin: Origin) -> None:
-        self._reporter.inspectors[index].arrivals.note(pages, origin, self.steps)
+        self.reporter.inspectors[index].arrivals.note(pages, origin, self.steps)

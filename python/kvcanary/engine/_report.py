@@ -27,6 +27,10 @@ class BadLogits(NamedTuple):
     place: Evidence
 
 
+def note_earliest(damaged: dict[str, Damage], request_id: str, damage: Damage) -> None:
+    damaged[request_id] = Damage(*map(min, damaged.get(request_id, damage), damage))
+
+
 @dataclass
 class Report:
     """Plain data, since it may cross processes. The verdict is `requests` and `blocks`; the rest explains it."""
@@ -47,14 +51,20 @@ class Report:
     """Those of `requests` in which nothing but the logits is wrong."""
     digests: dict[int, bytes] = field(default_factory=dict)
     """By rank, if RunDigests were asked for."""
+    changed_bytes: dict[str, Damage] = field(default_factory=dict)
+    """Of an audit, those of `requests` that read changed bytes, dated by those alone."""
 
     @property
     def has_findings(self) -> bool:
         return bool(self.requests or self.blocks or self.violations or self.weights)
 
     def add_damage(self, request_id: str, damage: Damage) -> None:
-        known = self.requests.get(request_id, damage)
-        self.requests[request_id] = Damage(*map(min, known, damage))
+        note_earliest(self.requests, request_id, damage)
+
+    def backdate(self, audit: "Report") -> None:
+        """A step checks all records but only a sample of bytes. A whole audit may show that others changed earlier."""
+        for request_id in self.requests.keys() & audit.changed_bytes.keys():
+            self.add_damage(request_id, audit.changed_bytes[request_id])
 
     def add_evidence(self, place: tuple[int, Block | None], evidence: Evidence) -> None:
         """The first look at a block's bytes is the one closest to the damage."""
@@ -72,6 +82,8 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         merged.step = max(merged.step, report.step)
         for request_id, damage in report.requests.items():
             merged.add_damage(request_id, damage)
+        for request_id, damage in report.changed_bytes.items():
+            note_earliest(merged.changed_bytes, request_id, damage)
         merged.blocks |= report.blocks
         merged.violations += report.violations
         for place, evidence in report.evidence.items():

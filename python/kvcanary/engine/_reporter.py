@@ -9,7 +9,7 @@ from kvcanary.engine._budget import Budget
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._inspector import Inspector
 from kvcanary.engine._report import Report
-from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._results import of_request
 from kvcanary.engine._twins import Twins
 from kvcanary.guard._guard import Guard
 from kvcanary.guard._results import Damage, Stats, Verdict, Violation
@@ -75,7 +75,10 @@ class Reporter:
     def close(self) -> None:
         self._groups, self.inspectors = (), []
 
-    def _renumbered(self, step: int) -> int:
+    def renumbered(self, damage: Damage) -> Damage:
+        return damage._replace(last_good_step=self._as_check(damage.last_good_step))
+
+    def _as_check(self, step: int) -> int:
         """A present Guard's step as a check. 0 means that nothing is known."""
         return step and step + self._earlier_steps
 
@@ -88,8 +91,8 @@ class Reporter:
         group, added = self._groups[index], []
         layers: dict[tuple[str, ...], tuple[int, ...]] = {}  # a flood has the same sources over and over
         for found in violations:
-            date = found.last_good_step and self._renumbered(found.last_good_step)
-            violation = replace(found, step=self._renumbered(found.step), last_good_step=date)
+            date = found.last_good_step and self._as_check(found.last_good_step)
+            violation = replace(found, step=self._as_check(found.step), last_good_step=date)
             if self._twins and self._twins.explain(violation):
                 self._harmless.add((index, violation.step, violation.request, violation.position))
                 self._counted["violations_found"] += violation.count  # so that it is no gain
@@ -98,12 +101,7 @@ class Reporter:
             name = self._name(violation.step, violation.request)
             if violation.sources not in layers:
                 layers[violation.sources] = _layers_with(group, set(violation.sources))
-            described = EngineViolation(
-                **{field.name: getattr(violation, field.name) for field in fields(Violation)},
-                request_id=name,
-                layers=layers[violation.sources],
-                affected=() if name is None else (name,),
-            )
+            described = of_request(violation, name, layers[violation.sources])
             added.append((None if violation.page is None else group.block_of(violation.page), described))
         if added:
             report.violations += [(self._rank, block, violation) for block, violation in added]
@@ -113,10 +111,10 @@ class Reporter:
     def _add_verdict(self, index: int, step: int, verdict: Verdict, report: Report) -> None:
         # A request's position is its first bad one, so if that is harmless, only its other new tokens can be bad.
         damaged = {
-            self.names[step][request]: Damage(position, self._renumbered(last_good_step))
-            for request, (position, last_good_step) in verdict.requests.items()
+            self.names[step][request]: self.renumbered(damage)
+            for request, damage in verdict.requests.items()
             if (index, step, request) in self._harmed
-            or (index, step, request, position) not in self._harmless
+            or (index, step, request, damage.position) not in self._harmless
         }
         if verdict.requests and not damaged:
             return

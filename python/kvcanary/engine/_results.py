@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from kvcanary.guard._alerts import OnViolation, make_handler
 from kvcanary.guard._results import Reason, Stats, Violation
 
+_GUARDS_FIELDS = [field.name for field in fields(Violation)]
 KEPT_VIOLATIONS = 1024
 
 
@@ -27,19 +28,28 @@ class EngineViolation(Violation):
         return f"{who}: {Violation.__str__(replace(self, request=None))}"
 
 
-def bad_logits(request_id: str, position: int, step: int, last_good_step: int) -> EngineViolation:
+def of_request(violation: Violation, request_id: str | None, layers: tuple[int, ...]) -> EngineViolation:
     return EngineViolation(
-        reasons=Reason.NON_FINITE,
+        **{name: getattr(violation, name) for name in _GUARDS_FIELDS},
+        request_id=request_id,
+        layers=layers,
+        affected=() if request_id is None else (request_id,),
+    )
+
+
+def without_slot(reason: Reason, request_id: str, position: int, step: int) -> EngineViolation:
+    """A violation that no Guard has reported. It names no source, layer or page."""
+    return EngineViolation(
+        reasons=reason,
         request=None,
         position=position,
         slot=None,
         page=None,
-        sources=("logits",),
+        sources=(),
         step=step,
         count=1,
         expected=None,
         found=None,
-        last_good_step=last_good_step,
         key=step,
         request_id=request_id,
         layers=(),
@@ -81,7 +91,8 @@ class Findings:
 
     def count(self, increments: Mapping[str, int]) -> None:
         with self._lock:
-            self._counts.update(increments)
+            for name, count in increments.items():  # Counter.update takes several times as long
+                self._counts[name] += count
 
     def report(self, violations: list[EngineViolation], *, last: bool) -> None:
         with self._lock:

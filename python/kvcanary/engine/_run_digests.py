@@ -8,6 +8,7 @@ import torch
 from kvcanary.engine._prefixes import Load, Prefix, slots_of
 from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._report import Report
+from kvcanary.engine._to_host import Milestone
 from kvcanary.engine._upload import upload
 
 RUN = 16
@@ -33,21 +34,19 @@ class RunDigests:
         prefix, start = (subject.prefix, subject.start) if isinstance(subject, Load) else (subject, 0)
         self._length = prefix.length
         self._words = [self._fetch(rank, index, prefix, start) for index in range(len(rank.groups))]
-        is_cuda = rank.device.type == "cuda"
-        self._fetched = torch.cuda.current_stream(rank.device).record_event() if is_cuda else None
+        self._fetched = Milestone(rank.device)
 
     def report(self) -> Report:
         """Once, on any thread. It has the adoption's findings too."""
         report = (self._adoption and self._adoption.report()) or Report(self._step)
-        if self._fetched is not None:
-            self._fetched.synchronize()
+        self._fetched.wait()
         report.digests[self._rank] = np.stack([self._sums(words) for words in self._words]).tobytes()
         return report
 
     @staticmethod
     def _fetch(rank: RankGuard, index: int, prefix: Prefix, start: int) -> torch.Tensor:
         """The position and `kv` of the prefix's last slots, on their way to the host."""
-        group, guard = rank.groups[index], rank.guards[index]
+        group = rank.groups[index]
         if group.window:  # blocks behind it need not be sent
             size = group.block_slots
             start = max(start, (prefix.length - group.window) // size * size)
@@ -56,9 +55,7 @@ class RunDigests:
         for part, target in zip(
             torch.split(slots, _SLOTS_AT_ONCE), torch.split(words, _SLOTS_AT_ONCE), strict=True
         ):
-            rows = rank.new_records(index, len(part), rank.device)
-            guard._native.gather(part, False, False, rows)  # as an export has them
-            target.copy_(rows[:, _POSITION_AND_KV])
+            target.copy_(rank.records(index, part, as_exported=True)[:, _POSITION_AND_KV])
         return words.to("cpu", non_blocking=True)
 
     def _sums(self, words: torch.Tensor) -> np.ndarray:

@@ -4,7 +4,7 @@ import torch
 class SideStream:
     """What is launched inside `with` follows the current stream's work so far, and runs beside what comes next.
 
-    On a CPU it runs in line. This is entered at every step, so it keeps its events and avoids `torch.cuda.stream`.
+    On a CPU it runs in line. It keeps its events and avoids `torch.cuda.stream`, to spare the host.
     """
 
     def __init__(self, device: torch.device) -> None:
@@ -25,11 +25,6 @@ class SideStream:
         if self._stream is not None and self._callers is not None:
             self._finished.record(self._stream)
             torch.accelerator.set_stream(self._callers)
-
-    def wait(self) -> None:
-        """This thread waits for it, after which no stream has to."""
-        if self._stream is not None:
-            self._finished.synchronize()
 
     def join(self) -> None:
         """The stream from which it was last entered waits for it."""

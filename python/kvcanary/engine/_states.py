@@ -1,23 +1,25 @@
 """One rank's recurrent state: a StateGuard for each group of layers, and what they find in the engine's terms."""
 
+import itertools
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvcanary import _native
 from kvcanary.engine._groups import Block
 from kvcanary.engine._inspector import place_of
 from kvcanary.engine._report import Report
-from kvcanary.engine._results import EngineViolation
-from kvcanary.engine._side_stream import SideStream
+from kvcanary.engine._results import of_request
+from kvcanary.engine._to_host import HostResults
 from kvcanary.engine._upload import upload
-from kvcanary.guard._batch import Batch
 from kvcanary.guard._results import Damage, Reason, Violation
 from kvcanary.regions._state_guard import StateGuard
 
 _STEPS_TO_KEEP_NAMES = 64
+_FEWEST_RESULTS = 1024
 
 
 class StateGroup(NamedTuple):
@@ -27,6 +29,10 @@ class StateGroup(NamedTuple):
     """Views [blocks, ...] of what each layer keeps, by name."""
     reserved_blocks: Sequence[int]
     pool: int = 0
+
+    @property
+    def views(self) -> dict[str, Tensor]:
+        return {name: view for views in self.layers.values() for name, view in views.items()}
 
 
 class StateAccess(NamedTuple):
@@ -38,25 +44,14 @@ class StateAccess(NamedTuple):
     """[R]: the block that the engine has just copied there, or that one itself."""
     writes: Tensor
     """[T]: the block that holds the state after each new token."""
-    checkpoints: Tensor
+    checkpoints: Tensor | None = None
     """Those of the written blocks that a later request may start from."""
     also_writes: Tensor | None = None
     """[T]: as `writes`, where a kernel stores one token's state in two blocks."""
     copied_to: Tensor | None = None
     """For each of `checkpoints`, the block that the forward has copied it to."""
-
-
-@dataclass(slots=True)
-class StateStep:
-    """It keeps its tensors alive for the streams that read them."""
-
-    batch: Batch
-    request_ids: Sequence[str]
-    accesses: list[StateAccess] = field(default_factory=list)
-    masks: list[Tensor] = field(default_factory=list)
-    damaged_lengths: Tensor | None = None
-    """[R], on the host once `recorded` has happened: each request's length if its state is bad, else -1."""
-    recorded: torch.Event | None = None
+    table: Tensor | None = None
+    """With this flat block table, the others name its cells. The kernels then look the blocks up themselves."""
 
 
 def _is_inherited(violation: Violation) -> bool:
@@ -65,20 +60,21 @@ def _is_inherited(violation: Violation) -> bool:
 
 
 class RankStates:
-    """On a GPU, `verify` and `record` run beside the caller's stream until `join`. Only `report` waits for them."""
+    """A check records the states beside the caller's stream, so it must be done before any other call here."""
 
     def __init__(self, groups: Sequence[StateGroup], rank: int) -> None:
         self._groups, self._rank = groups, rank
         self._guards = [
             StateGuard(
-                {name: view for views in group.layers.values() for name, view in views.items()},
+                group.views,
                 reserved_slots=group.reserved_blocks,
                 on_violation=lambda _: None,  # `report` takes them
             )
             for group in groups
         ]
         self._device = self._guards[0]._device
-        self._streams = [SideStream(self._device) for _ in groups]
+        self._natives = tuple(guard._native for guard in self._guards)
+        self._idle: list[HostResults] = []
         self._place = place_of(self._device, 0)._replace(part="state")
         self._forwards = 0
         self._checks: list[tuple[int, Sequence[str]]] = [(0, ())] * _STEPS_TO_KEEP_NAMES
@@ -92,75 +88,52 @@ class RankStates:
         self.copy(pool, *upload([source, target], self._device))
 
     def copy(self, pool: int, source: Tensor, target: Tensor) -> None:
-        for _, guard in self._joined(pool):
+        for _, guard in self._of_pool(pool):
             guard.copy_slots(source, target)
 
     def checkpoint(self, pool: int, blocks: Tensor) -> None:
         """For states that become checkpoints between forwards. The next report has the findings."""
-        for _, guard in self._joined(pool):
+        for _, guard in self._of_pool(pool):
             guard.checkpoint(blocks)
 
     def sweep(self, pool: int, blocks: Tensor, report: Report) -> None:
         """Checks states that no request holds, and waits for the device."""
-        for group, guard in self._joined(pool):
+        for group, guard in self._of_pool(pool):
             guard.audit_slots(blocks)
             self._add_violations(group, guard.drain(), report)
 
     def verify(
-        self, step: int, request_ids: Sequence[str], batch: Batch, accesses: Iterable[StateAccess]
-    ) -> StateStep:
-        """After the engine has put each state in place. `join` before the forward, which rewrites them.
-
-        The groups run beside each other, and so does what an iterator launches to make each access.
-        """
-        self.join()
+        self, step: _native.Step, number: int, request_ids: Sequence[str], accesses: tuple[StateAccess, ...]
+    ) -> HostResults:
+        """The result has, for each group, each request's length if its state is bad, else -1."""
         self._forwards += 1
-        self._checks[self._forwards % _STEPS_TO_KEEP_NAMES] = step, request_ids
-        result, remaining = StateStep(batch, request_ids), iter(accesses)
-        for guard, stream in zip(self._guards, self._streams, strict=True):
-            with stream:
-                result.accesses.append(access := next(remaining))
-                if access.copied_from is not None:
-                    guard.copy_slots(access.copied_from, access.reads)
-                result.masks.append(guard.verify(batch, access.reads))
-        return result
+        self._checks[self._forwards % _STEPS_TO_KEEP_NAMES] = number, request_ids
+        count = len(accesses) * len(request_ids)
+        lengths = self._idle.pop() if self._idle else None
+        if lengths is None or len(lengths.values) < count:
+            lengths = HostResults(max(2 * count, _FEWEST_RESULTS), torch.int64, self._device)
+        for guard in self._guards:
+            guard._expect_in_place()
+        step.verify_states(self._natives, accesses, lengths.tensor)
+        return lengths
 
-    def record(self, step: StateStep) -> None:
-        """`join` before anything writes to a state or to the batch."""
-        with self._streams[0]:
-            for guard, access in zip(self._guards, step.accesses, strict=True):
-                guard.record(step.batch, access.writes)
-                if access.also_writes is not None:
-                    guard.record(step.batch, access.also_writes)
-                if access.checkpoints.numel():
-                    guard.checkpoint(access.checkpoints)
-                if access.copied_to is not None:
-                    guard.copy_slots(access.checkpoints, access.copied_to)
-            lengths = step.batch.prefix_lens.clamp(min=0).where(torch.stack(step.masks).any(0), -1)
-            step.damaged_lengths = lengths.to("cpu", non_blocking=True)
-            if self._device.type == "cuda":
-                step.recorded = torch.accelerator.current_stream(self._device).record_event()
-
-    def join(self) -> None:
-        for stream in self._streams:
-            stream.join()
-
-    def report(self, number: int, step: StateStep) -> Report | None:
-        if step.damaged_lengths is None:  # the forward has failed
+    def report(self, number: int, request_ids: Sequence[str], lengths: HostResults) -> Report | None:
+        """Once the step has its verdict."""
+        found = lengths.values[: len(self._guards) * len(request_ids)].tolist()
+        self._idle.append(lengths)
+        violations = [guard.poll() for guard in self._guards]
+        if max(found, default=-1) < 0 and not any(violations):
             return None
-        if step.recorded is not None:
-            step.recorded.synchronize()
         report = Report(number)
-        for request_id, length in zip(step.request_ids, step.damaged_lengths.tolist(), strict=True):
+        for request_id, length in zip(itertools.cycle(request_ids), found):
             if length >= 0:
                 # Every forward is preceded by a check, so only this one can have read the damage.
                 report.add_damage(request_id, Damage(max(length - 1, 0), number - 1))
-        for group, guard in zip(self._groups, self._guards, strict=True):
-            self._add_violations(group, guard.poll(), report)
+        for group, of_group in zip(self._groups, violations, strict=True):
+            self._add_violations(group, of_group, report)
         return report if report.has_findings else None
 
-    def _joined(self, pool: int) -> list[tuple[StateGroup, StateGuard]]:
-        self.join()
+    def _of_pool(self, pool: int) -> list[tuple[StateGroup, StateGuard]]:
         return [each for each in zip(self._groups, self._guards, strict=True) if each[0].pool == pool]
 
     def _add_violations(self, group: StateGroup, violations: Iterable[Violation], report: Report) -> None:
@@ -174,12 +147,7 @@ class RankStates:
         name = None if violation.request is None else request_ids[violation.request]
         violation = replace(violation, step=step, last_good_step=step - 1 if violation.sources else None)
         layers = [layer for layer, views in group.layers.items() if views.keys() & violation.sources]
-        described = EngineViolation(
-            **{each.name: getattr(violation, each.name) for each in fields(Violation)},
-            request_id=name,
-            layers=tuple(layers or group.layers),
-            affected=() if name is None else (name,),
-        )
+        described = of_request(violation, name, tuple(layers or group.layers))
         block = None if violation.slot is None else Block(group.pool, violation.slot)
         report.violations.append((self._rank, block, described))
         report.add_evidence((self._rank, block), self._place._replace(group_layers=len(group.layers)))

@@ -2,12 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from kvcanary.engine._events import Events
 from kvcanary.engine._groups import Block
 from kvcanary.engine._report import Report
-from kvcanary.engine._results import EngineViolation, Findings, bad_logits
+from kvcanary.engine._results import EngineViolation, Findings, without_slot
 from kvcanary.engine._terms import Terms
 from kvcanary.guard._results import CorruptionError, Damage, Reason
 
@@ -53,6 +53,7 @@ class Supervisor:
 
     def __init__(self, mode: str, findings: Findings, events: Events) -> None:
         self.mode, self.findings, self.events = mode, findings, events
+        self.acts = mode in ("heal", "fail")
         self._requests: dict[str, _Progress] = {}
         self._dropped_through: dict[str, int] = {}
         """Steps that were in flight when a request was healed or failed find the same damage again."""
@@ -89,6 +90,17 @@ class Supervisor:
         """No client waits for it any more. Reports that name it still lead to evictions."""
         self._requests.pop(request_id, None)
 
+    def unaudited(self, report: Report) -> list[str]:
+        """Its requests that may have read more damage than it shows. Audit them and `backdate` it before `judge`."""
+        if not self.acts:
+            return []
+        # The check that admits a request audits it.
+        return [
+            name
+            for name in self._newly_damaged(report)
+            if self._requests.get(name, _Progress()).admitted != report.step
+        ]
+
     def judge(
         self, report: Report, newest_step: int, blocks_of: BlocksOf, terms: Terms = _SAME_TERMS
     ) -> Decision | None:
@@ -105,14 +117,12 @@ class Supervisor:
             raise RuntimeError(f"corrupt weights: {report.weights[0].sources[0]!r} has changed")
         if self.mode == "raise" and report.has_findings:
             raise CorruptionError(violations) if violations else RuntimeError("corrupt KV cache")
-        if self.mode in ("log", "raise"):
+        if not self.acts:
             return None
         self._dropped_through = {
             name: step for name, step in self._dropped_through.items() if step >= report.step
         }
-        damaged = {
-            name: damage for name, damage in report.requests.items() if name not in self._dropped_through
-        }
+        damaged = self._newly_damaged(report)
         decision = Decision(retire=self._strike(report))
         if damaged or not report.requests:
             decision.evict |= report.blocks
@@ -135,6 +145,10 @@ class Supervisor:
             self._decide(request_id, _Progress(), Damage(start, 0), "corrupt KV cache", decision, terms)
         return decision
 
+    def _newly_damaged(self, report: Report) -> dict[str, Damage]:
+        dropped = self._dropped_through
+        return {name: each for name, each in report.requests.items() if dropped.get(name, -1) < report.step}
+
     def _tell(self, report: Report, terms: Terms) -> list[EngineViolation]:
         self.findings.count(report.counts)
         told = [(rank, block, terms.violation(block, found)) for rank, block, found in report.violations]
@@ -154,7 +168,8 @@ class Supervisor:
             if self._dropped_through.get(request_id, 0) >= report.step:
                 continue
             position, last_good_step = report.requests[request_id]
-            found = bad_logits(request_id, position, report.step, last_good_step)
+            found = without_slot(Reason.NON_FINITE, request_id, position, report.step)
+            found = replace(found, sources=("logits",), last_good_step=last_good_step)
             violations.append(terms.violation(None, found))
             self.events.damage([(rank, None, violations[-1])], {(rank, None): place})
             self.findings.count({"violations_found": 1})

@@ -7,6 +7,12 @@ from kvcanary.guard._batch import Batch
 from kvcanary.guard._results import Damage, Verdict
 
 
+def verdict_of(native: _native.Step) -> Verdict:
+    step, ok, requests, pages = native.verdict()
+    damage = {request: Damage(position, last_good_step) for request, position, last_good_step in requests}
+    return Verdict(step=step, ok=ok, requests=damage, pages=frozenset(pages))
+
+
 class Step:
     """What `Guard.step` returns. Run the forward inside `with`; `done` and `verdict` come after it."""
 
@@ -40,9 +46,7 @@ class Step:
 
         For a step in a CUDA graph, it covers every replay since the last verdict was read.
         """
-        step, ok, requests, pages = self._entered().verdict()
-        damage = {request: Damage(position, last_good_step) for request, position, last_good_step in requests}
-        return Verdict(step=step, ok=ok, requests=damage, pages=frozenset(pages))
+        return verdict_of(self._entered())
 
     def _entered(self) -> _native.Step:
         if self._native is None:

@@ -10,7 +10,7 @@ _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _HAS_CUDA_KERNEL = bool(_native.cuda_version() and torch.version.cuda)
 
 
-def kernel_takes(logits: Tensor) -> bool:
+def _kernel_takes(logits: Tensor) -> bool:
     return logits.dtype != torch.float64 and logits.stride(1) == 1 and not logits.is_neg()
 
 
@@ -26,6 +26,6 @@ def non_finite_rows(logits: Tensor) -> Tensor:
         raise ValueError(f"logits: expected at least one column, got shape {list(logits.shape)}")
     # torch's reduction is the quicker on a CPU, and a compiler can fuse it. On a GPU it is several times slower.
     is_plain = not is_compiling() and type(logits) is Tensor
-    if is_plain and _HAS_CUDA_KERNEL and logits.is_cuda and kernel_takes(logits):
+    if is_plain and _HAS_CUDA_KERNEL and logits.is_cuda and _kernel_takes(logits):
         return token_logprobs(logits, logits.new_zeros(len(logits), dtype=torch.int32)).isnan()
     return ~logits.detach().amax(1).isfinite()  # a maximum keeps NaN

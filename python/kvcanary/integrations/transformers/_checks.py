@@ -4,8 +4,8 @@ from collections import deque
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
+from kvcanary.engine._check import Check
 from kvcanary.engine._prefixes import Prefix
-from kvcanary.engine._rank import Check
 from kvcanary.engine._report import Report
 from kvcanary.guard._batch import Batch
 from kvcanary.integrations.transformers._guards import GuardedCache

@@ -1,5 +1,6 @@
 """Has each report judged before its step's tokens are taken, and carries out the decision."""
 
+import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -59,12 +60,14 @@ class Judge:
             return
         try:
             mine, last = cache.fuse.run(self._read, through) or ([], 0)
-            if cache.fuse.fault is not None:
-                mine = [Report(fault=cache.fuse.fault)]
-            reports = self.ranks.gather(mine)
+            reports = self._from_all_ranks(mine)
+            names = {name for report in reports for name in self._supervisor.unaudited(report)}
+            audits = self._from_all_ranks(cache.fuse.run(self._look_closer, names) or []) if names else []
             if self.ranks.have_parted:
                 return
-            fault = next((report.fault for report in reports if report.fault), None)
+            for report, audit in itertools.product(reports, audits):
+                report.backdate(audit)
+            fault = next((report.fault for report in reports + audits if report.fault), None)
             if fault is None:
                 self._fuse.run(self._judge_all, reports, last, through == EVERYTHING)
             if (fault := fault or self._fuse.fault) is not None:
@@ -91,6 +94,22 @@ class Judge:
                 reports[-1].weights.append(news)
         return reports, max(by_step, default=0)
 
+    def _from_all_ranks(self, mine: list[Report]) -> list[Report]:
+        fault = self._cache.fuse.fault
+        return self.ranks.gather(mine if fault is None else [Report(fault=fault)])
+
+    def _look_closer(self, names: set[str]) -> list[Report]:
+        """Waits for a whole audit of each request that is about to be dropped. That is judged in its turn too."""
+        for request_id in sorted(names & self._requests.live.keys()):
+            request = self._requests.live[request_id]
+            self._checks.audit(request, self._cache.tables(request_id), request.written, leaving=True)
+        self._checks.send_audits()
+        return [
+            check.changed_bytes()
+            for check, audited in self._checks.running
+            if any(prefix.request_id in names for _, prefix in audited)
+        ]
+
     def _judge_all(self, reports: list[Report], last: int, settles: bool) -> None:
         running, findings = self._checks.running, self._supervisor.findings
         if reports:
@@ -112,7 +131,7 @@ class Judge:
     def _judge(self, report: Report | None) -> None:
         if report is None:
             return
-        if report.requests and self._supervisor.mode in ("heal", "fail"):
+        if report.requests and self._supervisor.acts:
             self._add_sharers(report)
         if decision := self._supervisor.judge(report, self._cache.rank.steps, self._blocks_of, self._terms):
             self.has_dropped = self.is_dropping = True

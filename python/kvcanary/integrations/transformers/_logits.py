@@ -1,4 +1,4 @@
-"""Reads the logits beside the engine's argmax. That may be in a CUDA graph, which then holds our kernels too."""
+"""Reads the logits before the engine's argmax. That may be in a CUDA graph, which then holds our kernel too."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -67,17 +67,12 @@ class LogitsTap:
         return Reading(reader, len(owners), owners.__getitem__, masked=self._masked)
 
     def _sample(self, original: Original, scores: Any, *args: Any, **kwargs: Any) -> Any:
-        reader = self._fuse.run(self._start, scores)
-        try:
-            return original(scores, *args, **kwargs)
-        finally:
-            if reader is not None:
-                reader.join()
+        self._fuse.run(self._start, scores)
+        return original(scores, *args, **kwargs)
 
-    def _start(self, scores: Any) -> LogitsReader:
+    def _start(self, scores: Any) -> None:
         """A forward runs once before it is captured, so no reader is made during a capture."""
         pair = getattr(self._io, "current_pair", 0)
         if (reader := self._readers.get(pair)) is None:
-            reader = self._readers[pair] = LogitsReader(scores.device, self._most_rows, scores.shape[-1])
+            reader = self._readers[pair] = LogitsReader(scores.device, self._most_rows)
         reader.start(scores[0, : self._most_rows])
-        return reader

@@ -6,7 +6,7 @@ and whatever comes of it concerns no other request.
 
 import functools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -17,7 +17,7 @@ from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._manifest import Manifest, decode, hash_tokens, stack_digests
 from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._report import Report
-from kvcanary.engine._results import EngineViolation
+from kvcanary.engine._results import without_slot
 from kvcanary.engine._run_digests import RUN
 from kvcanary.guard._results import Reason
 from kvcanary.integrations.vllm._blocks import Blocks, Tables
@@ -166,22 +166,8 @@ class Handoffs:
     ) -> None:
         """A digest stands for all layers and slots of its run, so it names none."""
         facts, block = self._ranks[rank], None if page is None else Block(0, page)
-        violation = EngineViolation(
-            reasons=reason,
-            request=None,
-            position=position,
-            slot=None,
-            page=page,
-            sources=(),
-            step=report.step,
-            count=1,
-            expected=None,
-            found=None,
-            key=position,
-            request_id=request.request_id,
-            layers=facts.layers[group],
-            affected=(request.request_id,),
-        )
+        violation = without_slot(reason, request.request_id, position, report.step)
+        violation = replace(violation, page=page, key=position, layers=facts.layers[group])
         report.violations.append((rank, block, violation))
         evidence = facts.place._replace(group_layers=len(facts.layers[group]), origin="transferred")
         report.add_evidence((rank, block), evidence)

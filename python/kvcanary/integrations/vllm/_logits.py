@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
+from kvcanary.engine._check import Check
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
-from kvcanary.engine._rank import Check
 
 Original = Callable[..., Any]
 
@@ -59,9 +59,8 @@ class LogitsWatch:
         return result
 
     def _compute(self, original: Original, *args: Any, **kwargs: Any) -> Any:
-        """The sampler edits a copy. Only masks are written to these, and a grammar's may leave no token."""
+        """They are read before any mask, which may leave no token."""
         logits = original(*args, **kwargs)
         if self.check is not None and (rows := self._rows) is not None:
-            masked = rows.inputs.has_structured_output_reqs
-            self._fuse.run(self.check.read_logits, logits, rows.owner, masked=masked)
+            self._fuse.run(self.check.read_logits, logits, rows.owner)
         return logits

@@ -169,10 +169,10 @@ class SchedulerGuard:
         if request.request_id not in self._exits.held:
             self._supervisor.forget(request.request_id)
 
-    def _send_audits(self) -> None:
+    def _send_audits(self, *, are_exits: bool = True) -> None:
         if self._exits.unsent:
             self._checks += 1
-            self.findings.count({"exits_audited": len(self._exits.unsent)})
+            self.findings.count({"exits_audited": len(self._exits.unsent) * are_exits})
             self._exits.send(self._checks, self._last_forward)
 
     def _send_digests(self, subject: Prefix | Load, then: Callable[[Report], None]) -> None:
@@ -253,6 +253,8 @@ class SchedulerGuard:
         if report.fault is not None:
             raise RuntimeError(report.fault)
         self._count_forwards()
+        if names := self._supervisor.unaudited(report):
+            self._look_closer(report, names)
         for request_id, held in self._exits.held.items():
             if request_id in report.requests and not _requests.can_take_back(self._scheduler, held.request):
                 self._supervisor.forbid_recompute(request_id)
@@ -260,6 +262,19 @@ class SchedulerGuard:
             report, self._checks + bool(self._exits.unsent), self._blocks_of, self._terms
         ):
             self._carry_out(decision)
+
+    def _look_closer(self, report: Report, names: Sequence[str]) -> None:
+        """Waits for a whole audit of each request that is about to be dropped. That is judged in its turn too."""
+        self._send_audits()
+        for request_id in names:
+            if request := self._scheduler.requests.get(request_id):
+                self._audit(request, goes_on=True)
+        self._send_audits(are_exits=False)
+        for sent in self._exits.running:
+            if any(each.request.request_id in names for each in sent.exits) and (
+                audit := self._exits.wait(sent)
+            ):
+                report.backdate(audit)
 
     def _judge_arrival(self, request: Any, start: int, report: Report) -> None:
         decision = self._supervisor.judge_arrival(request.request_id, start, report, self._terms)

@@ -1,14 +1,15 @@
 """A hybrid model's recurrent states, and the blocks that each forward reads and writes."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+import itertools
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMetadata
 
-from kvcanary.engine._states import StateAccess, StateGroup, StateStep
+from kvcanary.engine._states import StateAccess, StateGroup
 from kvcanary.engine._upload import upload
 
 _KNOWN_KINDS = ("SHORT_CONV",)
@@ -46,65 +47,100 @@ def read_states(runner: Any, layers: Mapping[int, Mapping[str, int]]) -> dict[in
     return found
 
 
+class _Cells(NamedTuple):
+    """Places in a flat block table."""
+
+    live: list[int]
+    previous: list[int]
+    """Where each live state was, if any has just been copied."""
+    checkpoints: list[int]
+
+
 class StateTables:
     """With a prefix cache, the state after n tokens is in the column of token n - 1. Without, in the only one.
 
-    With no drafts the host knows every length, so it finds the cells, and a decode step launches one lookup a group.
+    With no drafts the host knows every length, so it finds the cells. A decode step launches nothing, but for a copy
+    of those if they have changed.
     """
 
     def __init__(self, runner: Any, indices: Sequence[int]) -> None:
         groups = runner.kv_cache_config.kv_cache_groups
-        self._tables = [runner.block_tables.input_block_tables[index] for index in indices]
-        self._shapes = [
-            (table.shape[1], groups[index].block_size)
-            for table, index in zip(self._tables, indices, strict=True)
+        tables = [runner.block_tables.input_block_tables[index] for index in indices]
+        self._tables = [table.view(-1) for table in tables]
+        shapes = [
+            (table.shape[1], groups[index].block_size) for table, index in zip(tables, indices, strict=True)
         ]
+        self._shapes = list(set(shapes))
+        self._shape_of_group = list(map(self._shapes.index, shapes))
         self._layers = [groups[index].layer_names[0] for index in indices]
         self._caches_prefixes = runner.cache_config.enable_prefix_caching
         self._hash_block_size = runner.cache_config.hash_block_size
-        self._uploaded: list[tuple[bytes, Tensor] | None] = [None] * len(indices)
+        self._cells: list[_Cells] = []
+        self._by_cell: tuple[StateAccess, ...] = ()
 
-    def describe(self, inputs: Any) -> Iterator[StateAccess]:
-        """`inputs` is the runner's InputBatch."""
-        before, counts = inputs.num_computed_tokens_np, inputs.num_scheduled_tokens
-        cells = {shape: self._cells(before, before + counts, *shape) for shape in set(self._shapes)}
-        for nth, (table, shape) in enumerate(zip(self._tables, self._shapes, strict=True)):
-            flat, sizes = cells[shape]
-            if (kept := self._uploaded[nth]) is None or kept[0] != flat.tobytes():
-                kept = self._uploaded[nth] = flat.tobytes(), upload([flat], table.device)[0]
-            live, previous, checkpoints = table.take(kept[1]).split_with_sizes(sizes)
-            reads = writes = live
-            if inputs.has_prefill:
-                lengths, ends = upload([before, np.cumsum(counts) - 1], table.device)
-                reads = live.where(lengths > 0, -1)
-                writes = live.new_full((inputs.num_tokens,), -1).index_copy_(0, ends, live)
-            yield StateAccess(reads, previous if sizes[1] else None, writes, checkpoints)
-
-    def with_inner_checkpoints(self, step: StateStep, metadata: Mapping[str, Any]) -> list[StateAccess]:
-        """The kernel also keeps the state from the middle of some prompts. `metadata` is what it is told, by layer."""
-        assert step.batch.query_starts is not None
+    def describe(self, inputs: Any, metadata: Mapping[str, Any]) -> tuple[StateAccess, ...]:
+        """`inputs` is the runner's InputBatch, and `metadata` what the kernels are told, by layer."""
+        before, counts = inputs.num_computed_tokens_np.tolist(), inputs.num_scheduled_tokens.tolist()
+        after = list(map(operator.add, before, counts))
+        cells = [self._find_cells(before, after, *shape) for shape in self._shapes]
+        if cells != self._cells:
+            self._cells, self._by_cell = cells, self._upload(cells)
+        if not inputs.has_prefill:
+            return self._by_cell
+        ends = list(itertools.accumulate(counts))
+        lengths, firsts, ends_ = upload([before, [0, *ends[:-1]], ends], self._tables[0].device)
         accesses = []
-        for access, layer in zip(step.accesses, self._layers, strict=True):
-            for inner in vars(metadata[layer]).values():
-                if isinstance(inner, MambaPrefillCheckpointMetadata):
-                    offsets = inner.checkpoint_offsets  # 0 is none
-                    blocks = inner.state_indices.to(access.writes.dtype).where(offsets > 0, -1)
-                    tokens = step.batch.query_starts.long()[inner.request_rows] + (offsets - 1).clamp(min=0)
-                    access.writes.scatter_reduce_(0, tokens, blocks, "amax")
-                    access = access._replace(checkpoints=torch.cat([access.checkpoints, blocks]))
-            accesses.append(access)
-        return accesses
+        for access, table, layer in zip(self._by_cell, self._tables, self._layers, strict=True):
+            live, previous, checkpoints = (
+                None if each is None else table.take(each)
+                for each in (access.reads, access.copied_from, access.checkpoints)
+            )
+            assert live is not None
+            writes = live.new_full((inputs.num_tokens,), -1).index_copy_(0, ends_ - 1, live)
+            by_block = StateAccess(live.where(lengths > 0, -1), previous, writes, checkpoints)
+            accesses.append(_with_inner_checkpoints(by_block, firsts, metadata[layer]))
+        return tuple(accesses)
 
-    def _cells(self, before: Any, after: Any, width: int, block_size: int) -> tuple[Any, list[int]]:
-        """The live states, where they were if any has just been copied, and the checkpoints, with their counts."""
-        rows = np.arange(0, len(before) * width, width)
+    def _find_cells(self, before: list[int], after: list[int], width: int, block_size: int) -> _Cells:
+        rows = range(0, len(before) * width, width)
         if not self._caches_prefixes:
-            return rows, [len(rows), 0, 0]
-        live = rows + (after - 1) // block_size
-        previous = np.where(before > 0, rows + (before - 1) // block_size, live)
-        parts = [
-            live,
-            previous if (previous != live).any() else live[:0],
-            live[after % self._hash_block_size == 0],
+            return _Cells(list(rows), [], [])
+        live = [row + (end - 1) // block_size for row, end in zip(rows, after, strict=True)]
+        previous = [
+            row + (start - 1) // block_size if start else cell
+            for row, start, cell in zip(rows, before, live, strict=True)
         ]
-        return np.concatenate(parts), list(map(len, parts))
+        checkpoints = [
+            cell for cell, end in zip(live, after, strict=True) if end % self._hash_block_size == 0
+        ]
+        return _Cells(live, [] if previous == live else previous, checkpoints)
+
+    def _upload(self, cells: Sequence[_Cells]) -> tuple[StateAccess, ...]:
+        parts = upload([part for each in cells for part in each], self._tables[0].device)
+        accesses = []
+        for table, shape in zip(self._tables, self._shape_of_group, strict=True):
+            live, previous, checkpoints = parts[3 * shape : 3 * shape + 3]
+            accesses.append(
+                StateAccess(
+                    live,
+                    previous if cells[shape].previous else None,
+                    live,
+                    checkpoints if cells[shape].checkpoints else None,
+                    table=table,
+                )
+            )
+        return tuple(accesses)
+
+
+def _with_inner_checkpoints(access: StateAccess, firsts: Tensor, metadata: Any) -> StateAccess:
+    """The kernel also keeps the state from the middle of some prompts. `firsts` is each request's first token."""
+    for inner in vars(metadata).values():
+        if isinstance(inner, MambaPrefillCheckpointMetadata):
+            offsets = inner.checkpoint_offsets  # 0 is none
+            blocks = inner.state_indices.to(access.writes.dtype).where(offsets > 0, -1)
+            tokens = firsts[inner.request_rows] + (offsets - 1).clamp(min=0)
+            access.writes.scatter_reduce_(0, tokens, blocks, "amax")
+            if access.checkpoints is not None:
+                blocks = torch.cat([access.checkpoints, blocks])
+            access = access._replace(checkpoints=blocks)
+    return access

@@ -6,18 +6,17 @@ from typing import Any
 import torch
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from kvcanary.engine._check import Check
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._prefixes import Load, Prefix
-from kvcanary.engine._rank import Check, RankGuard
+from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._run_digests import RunDigests
 from kvcanary.engine._settings import Settings
-from kvcanary.engine._states import StateStep
 from kvcanary.engine._twins import Twins
 from kvcanary.engine._weights import RankWeights
-from kvcanary.guard._batch import Batch
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
 from kvcanary.integrations.vllm._carrier import OffloadedRecords
@@ -99,7 +98,6 @@ class WorkerGuard:
         self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
         self.nbytes = rank.nbytes + self._batches.nbytes
         self._state_tables = StateTables(runner, list(caches.states))
-        self._batch: Batch | None = None
         self._scheduled: Any = None
         """The SchedulerOutput that is being executed, if it has orders."""
         self._inputs: Any = None
@@ -157,10 +155,9 @@ class WorkerGuard:
 
     def _prepare_states(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """By now the runner has copied each state to the block in which the forward goes on with it."""
-        step = self._fuse.run(self._verify_states)
         metadata = original(*args, **kwargs)
-        if step is not None:
-            self._fuse.run(self._before_forward, step, metadata)
+        if self._open is not None:
+            self._fuse.run(self._verify_states, self._open, metadata)
         return metadata
 
     def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -209,18 +206,10 @@ class WorkerGuard:
         batches = self._batches.describe(inputs)
         if self.rank.weights:
             self.rank.weights.begin(bool(scheduled.scheduled_new_reqs))
-        self._open, self._batch = self.rank.begin(inputs.req_ids, batches, hits), batches[0]
+        self._open = self.rank.begin(inputs.req_ids, batches, hits)
 
-    def _verify_states(self) -> StateStep | None:
-        if self._open is None or self._batch is None:
-            return None
-        return self._open.verify_states(self._batch, self._state_tables.describe(self._inputs))
-
-    def _before_forward(self, step: StateStep, metadata: Any) -> None:
-        assert self.rank.states is not None
-        self.rank.states.join()
-        if self._inputs.has_prefill:
-            step.accesses = self._state_tables.with_inner_checkpoints(step, metadata)
+    def _verify_states(self, check: Check, metadata: Any) -> None:
+        check.verify_states(self._state_tables.describe(self._inputs, metadata))
 
     def _after_step(self) -> None:
         if self._scheduled is None:

@@ -1,5 +1,6 @@
 """A forward's Batches, from SGLang's own tensors. A decode step launches nothing to make them."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -40,7 +41,8 @@ class Batches:
         self._history = torch.full((rows, width), -1, dtype=dtype, device=device)
         """The start of each prompt. The audit of a hit compares all of it, and records chain the rest."""
         self._identities = torch.zeros(rows, dtype=torch.int64, device=device)
-        self._counting = torch.arange(rows + 1, device=device)
+        counting = torch.arange(rows + 1, device=device)
+        self._one_each = functools.cache(lambda requests: counting[: requests + 1])
         self.flushes = 0
         """Part of each identity. New weights bring a flush, and nothing from before one may be read."""
 
@@ -80,7 +82,7 @@ class Batches:
     def describe(self, inputs: Any) -> list[Batch]:
         """Of a ForwardBatch, before the model has seen it."""
         tokens, positions, mode, parents = inputs.input_ids, inputs.positions, inputs.forward_mode, None
-        starts = self._counting[: inputs.batch_size + 1]
+        starts = self._one_each(inputs.batch_size)
         # Models and backends clamp placeholders and shift positions in place.
         if self._edits_inputs or not mode.is_decode():
             tokens, positions = tokens.clone(), positions.clone()

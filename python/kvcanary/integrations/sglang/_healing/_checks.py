@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from sglang.srt.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
+from kvcanary.engine._check import Check
 from kvcanary.engine._prefixes import Load, Prefix
-from kvcanary.engine._rank import Check, RankGuard
+from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._report import Report
 from kvcanary.engine._settings import Settings
 from kvcanary.engine._states import StateAccess
@@ -149,34 +150,30 @@ class Checks:
 
     def verify_states(self) -> None:
         """Once they are in place: a prefill's forward begins by zeroing some, and by copying checkpoints to others."""
-        if self._unverified is not None and self._open is not None and self.rank.states:
-            self._open.verify_states(self._described[1][0], [self._unverified])
-            self.rank.states.join()
+        if self._unverified is not None and self._open is not None:
+            self._open.verify_states((self._unverified,))
             self._unverified = None
 
-    def end(self) -> None:
+    def end(self, batch: Any, inputs: Any, output: Any) -> None:
         if self._unverified is not None:
             raise RuntimeError("a prefill has run without the call that puts its recurrent states in place")
         if self._open is None:
             self._pending += [(self.rank.adopt(load), (), False) for load in self.loads]
             self.loads.clear()
             self._open = self.rank.begin(*self._described)
-        if self._weights:  # first, so that the step's verdict waits for it
+        # These come first, so that the step's verdict waits for them.
+        read_logits(self._open, batch, inputs, output, self._described[1][0])
+        if self._weights:
             self._weights.end()
         self._unjoined, self._open = self._open.end(), None
         self._pending.append((self._unjoined, (), False))
         self._is_fenced = False
         self.counts["steps"] += 1
 
-    def read_logits(self, batch: Any, inputs: Any, output: Any) -> None:
-        """After `end`."""
-        assert self._unjoined is not None
-        read_logits(self._unjoined, batch, inputs, output, self._described[1][0])
-
     def join(self) -> None:
-        """On the stream of the forwards. Until then, the last step's bytes and logits are read beside the sampling."""
+        """On the stream of the forwards. Until then, the last step's bytes are read beside the sampling."""
         if self._unjoined is not None:
-            self._unjoined.done().join_logits()
+            self._unjoined.done()
             self._unjoined = None
 
     @contextlib.contextmanager
@@ -203,10 +200,11 @@ class Checks:
         if self.exits:
             self.counts["exits_audited"] += len(self.exits)
             self.audit(self.exits, clears=True)
+            self.exits = []
         if self.hits:
             self.counts["hits_audited"] += len(self.hits)
             self.audit(self.hits, clears=False)
-        self.exits, self.hits = [], []
+            self.hits = []
 
     def audit(self, holdings: Sequence[Holding], *, clears: bool) -> None:
         waiting = sorted(holdings, key=lambda holding: -holding.prefix.length)

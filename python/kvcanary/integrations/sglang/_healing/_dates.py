@@ -7,6 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 import torch
 
 from kvcanary.engine._report import Report
+from kvcanary.engine._results import EngineViolation
 from kvcanary.guard._results import Reason
 from kvcanary.integrations.sglang._healing._checks import Holding
 
@@ -14,14 +15,14 @@ Slot = tuple[int, int]
 """A pool, and a slot in it."""
 
 
-def _by_stretch(dates: Mapping[Slot, int]) -> dict[Slot, int]:
-    """Neighbouring slots that are found damaged together are one event, which came after each was last intact."""
+def _by_stretch(found: Mapping[Slot, EngineViolation]) -> dict[Slot, int]:
+    """Neighbouring slots that are damaged in the same sources are one event, which came after each was last intact."""
     joint: dict[Slot, int] = {}
     for _, pairs in itertools.groupby(
-        enumerate(sorted(dates)), lambda each: (each[1][0], each[1][1] - each[0])
+        enumerate(sorted(found)), lambda each: (each[1][0], each[1][1] - each[0], found[each[1]].sources)
     ):
         slots = [slot for _, slot in pairs]
-        joint |= dict.fromkeys(slots, max(dates[slot] for slot in slots))
+        joint |= dict.fromkeys(slots, max(found[slot].last_good_step or 0 for slot in slots))
     return joint
 
 
@@ -29,7 +30,7 @@ def refine(reports: Sequence[Report], holdings: Iterable[Holding]) -> None:
     """Makes the dates of one rank's verdicts as late as its violations allow. `holdings` have all been audited."""
     if any(report.counts["violations_dropped"] for report in reports):
         return
-    sampled: dict[Slot, int] = {}
+    sampled: dict[Slot, EngineViolation] = {}
     certain: dict[Slot, int] = {}
     """All but bytes is checked at every step, so it was right until it was first found wrong."""
     slots_of: dict[str | None, set[Slot]] = defaultdict(set)
@@ -40,7 +41,7 @@ def refine(reports: Sequence[Report], holdings: Iterable[Holding]) -> None:
             continue
         slots_of[found.request_id].add(slot := (block.pool, found.slot))
         if Reason.BYTES in found.reasons:
-            sampled.setdefault(slot, found.last_good_step or 0)
+            sampled.setdefault(slot, found)
         else:
             certain.setdefault(slot, found.step - 1)
     dates = certain | {

@@ -25,14 +25,13 @@ class Healer:
     ) -> None:
         self._supervisor, self._checks, self._requests = supervisor, checks, requests
         self._tree, self._sweep, self._hicache = tree, sweep, hicache
-        self._acts = supervisor.mode in ("heal", "fail")
 
     def look_closer(self, results: list[Result], running: Iterable[Any]) -> list[Report | None]:
         """Adds the results of all other checks, and of an audit of all that runs. Returns this rank's reports.
 
         A step finds only the slots that it samples, and so neither all the damage nor all who read it.
         """
-        if self._acts:
+        if self._supervisor.acts:
             self._checks.send_audits()
             self._checks.audit([self._checks.holding(request) for request in running], clears=True)
             results += self._checks.results()
@@ -57,14 +56,14 @@ class Healer:
                     self._supervisor.audited(name, result.step)
         whole.step = self._checks.rank.steps
         whole.violations.sort(key=lambda each: each[2].position or 0)
-        if self._acts:
+        if self._supervisor.acts:
             self._prepare(whole, holdings)
         paths = {
             name: [node for each in held for node in self._tree.path(each.request, each.published)]
             for name, held in holdings.items()
         }
         decision = self._supervisor.judge(whole, whole.step, lambda name: paths.get(name, ())) or Decision()
-        if self._acts:
+        if self._supervisor.acts:
             for name in [*decision.heal, *decision.fail]:
                 running.pop(name, None)
             self._carry_out(decision, holdings, unprocessed, self._sweep.nodes_with(whole.violations))

@@ -2,22 +2,12 @@
 
 from typing import Any
 
-from kvcanary.engine._rank import Check
+from kvcanary.engine._check import Check
 from kvcanary.guard._batch import Batch
 
 
-def _keeps_rows_as_they_are(inputs: Any) -> bool:
-    """Whether sampling, which edits the logits in place, leaves finite rows finite and bad rows bad."""
-    if inputs.spec_info is not None or inputs.sampling_info is None:
-        return False
-    facts = inputs.sampling_info.facts
-    return not (
-        facts.grammar or facts.logit_bias or facts.custom_logit_processor or facts.watermark or facts.sanitize
-    )
-
-
 def read_logits(check: Check, scheduled: Any, inputs: Any, output: Any, batch: Batch) -> None:
-    """Of a ScheduleBatch, its ForwardBatch and what the forward has returned. A graph's next replay reuses them."""
+    """Of a ScheduleBatch, its ForwardBatch and what the forward has returned."""
     logits = getattr(output.logits_output, "next_token_logits", None)
     if logits is None or inputs.is_prefill_only:
         return
@@ -35,5 +25,3 @@ def read_logits(check: Check, scheduled: Any, inputs: Any, output: Any, batch: B
         return request.rid, int(batch.prefix_lens[index]) + computed
 
     check.read_logits(logits, owner)
-    if not _keeps_rows_as_they_are(inputs):
-        check.join_logits()

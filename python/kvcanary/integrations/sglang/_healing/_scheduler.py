@@ -217,8 +217,7 @@ class SchedulerGuard:
             checks.hits += [checks.holding(request, cached) for request, cached in self._arrivals if cached]
 
     def _after_forward(self, inputs: Any, output: Any) -> None:
-        self._checks.end()
-        self._checks.read_logits(self._launching, inputs, output)
+        self._checks.end(self._launching, inputs, output)
         self._launches[-1].step = step = self._checks.rank.steps
         for request, cached in self._arrivals:
             self._supervisor.admit(request.rid, step, cached)

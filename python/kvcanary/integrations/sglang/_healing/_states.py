@@ -56,7 +56,6 @@ def read_states(scheduler: Any) -> tuple[list[StateGroup], list[str]]:
 class StateTable:
     def __init__(self, scheduler: Any) -> None:
         self._live_slots = scheduler.req_to_token_pool.req_index_to_mamba_index_mapping
-        self._none = self._live_slots[:0]
 
     def describe(self, scheduled: Any, inputs: Any, batch: Batch) -> StateAccess:
         """Of a ScheduleBatch and its ForwardBatch. A decode step that takes no checkpoint launches one lookup.
@@ -67,14 +66,14 @@ class StateTable:
         takes, spare = inputs.mamba_track_mask, inputs.mamba_track_indices
         if inputs.forward_mode.is_decode():
             if takes is None or not any(scheduled.mamba_track_mask_cpu):
-                return StateAccess(live, None, live, self._none)
+                return StateAccess(live, None, live)
             return StateAccess(live, None, live, live.where(takes, -1), copied_to=spare)
         assert batch.query_starts is not None
         assert batch.tokens is not None
         firsts, lasts = batch.query_starts[:-1], batch.query_starts[1:] - 1
         writes = live.new_full((len(batch.tokens),), -1).index_copy_(0, lasts, live)
         if takes is None or not any(inputs.mamba_prefill_track_mask_cpu):
-            return StateAccess(live, None, writes, self._none)
+            return StateAccess(live, None, writes)
         checkpoints = spare.where(takes, -1)
         tokens = torch.clamp(firsts + inputs.mamba_track_aligned_lens() - 1, firsts, lasts)
         also_writes = checkpoints.new_full(writes.shape, -1).index_copy_(0, tokens, checkpoints)

@@ -29,9 +29,7 @@ class Sweep:
         groups = self._rank.groups
         slot_bytes = sum(view[0].nbytes for group in groups for view in group.sources.values())
         self._slots_per_slice = max(_BYTES_PER_SLICE[self._rank.device.type] // slot_bytes, 1)
-        views = [
-            view for group in checks.states for views in group.layers.values() for view in views.values()
-        ]
+        views = [view for group in checks.states for view in group.views.values()]
         self._slots_per_state = -(-sum(view[0].nbytes for view in views) // slot_bytes)
         self._most_ends = 2 * len(groups[0].first_view) // tree.page_size
         self._ends: dict[int, None] = {}
