@@ -136,13 +136,14 @@ class Promises:
             assert damaged_midway(engine, engine.overwrite, 3) == {name: right[name] for name in PAIR}
             assert (engine.stats().requests_healed, engine.stats().requests_failed) == (1, 0)
 
-    def test_2_healing_one_fault_does_not_hide_an_earlier_one(self, start, right):
-        """The scrub has not reached a spoilt row when the next page, which borders on it, is overwritten."""
+    @pytest.mark.parametrize(("spoilt", "overwritten"), [(0, PAGE), (PAGE, 0)])
+    def test_2_healing_one_fault_does_not_hide_an_earlier_one(self, start, right, spoilt, overwritten):
+        """The scrub has not reached a spoilt row when a neighbouring page is overwritten."""
 
         def run(engine):
             length = len(PAIR["a"])
-            row = once(engine, "a", length + 1, lambda: engine.spoil_row(engine.page("a", 0)))
-            page = once(engine, "a", length + 5, lambda: engine.overwrite(engine.page("a", PAGE)))
+            row = once(engine, "a", length + 1, lambda: engine.spoil_row(engine.page("a", spoilt)))
+            page = once(engine, "a", length + 5, lambda: engine.overwrite(engine.page("a", overwritten)))
             return engine.generate(PAIR, NEW, each_turn=lambda: (row(), page()))
 
         with start("off") as engine:
@@ -151,7 +152,11 @@ class Promises:
             answers = run(engine)
             assert answers["a"].failed
             assert answers["b"] == right["b"]
-            assert {event["position"] for event in engine.events("damage")} == {PAGE - 1, PAGE}
+            assert (engine.stats().requests_healed, engine.stats().requests_failed) == (0, 1)
+            assert {event["position"] for event in engine.events("damage")} == {
+                spoilt + PAGE - 1,
+                overwritten,
+            }
             assert engine.generate(PAIR, NEW) == {name: right[name] for name in PAIR}
 
     def test_2_a_last_token_is_taken_back_and_computed_again(self, start, right):

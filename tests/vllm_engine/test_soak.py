@@ -13,7 +13,12 @@ from vllm_engine.environment import OPTIONS as COMMON
 from vllm_engine.harness import Engine
 
 STEPS = int(os.environ.get("KVCANARY_SOAK_STEPS", "150"))
-OPTIONS = {"num_gpu_blocks_override": 12, "max_num_batched_tokens": 2 * PAGE + 8, "async_scheduling": True}
+BLOCKS = 12
+OPTIONS = {
+    "num_gpu_blocks_override": BLOCKS,
+    "max_num_batched_tokens": 2 * PAGE + 8,
+    "async_scheduling": True,
+}
 if ON_GPU:  # graphs for the steps with a prefill too, which are most
     OPTIONS["compilation_config"] = COMMON["compilation_config"] | {
         "cudagraph_mode": "FULL",
@@ -87,8 +92,7 @@ def soak(engine, questions, fault_rate, steps=STEPS, seed=1):
             front.abort_request([name := pick.choice(sorted(expected))])
             del expected[name]
             seen["aborted"] += 1
-        page = pick.randrange(1, OPTIONS["num_gpu_blocks_override"])
-        if pick.random() < fault_rate and targets.take(page, expected):
+        if pick.random() < fault_rate and targets.take(page := pick.randrange(1, BLOCKS), expected):
             pick.choice([engine.overwrite, engine.spoil_row])(page)
     raise AssertionError("some requests never ended")
 
