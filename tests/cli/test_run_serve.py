@@ -19,20 +19,25 @@ for package in ("fastapi", "uvicorn", "openai", "accelerate"):
 
 RUN = [sys.executable, "-m", "kvcanary", "run", "--"]
 SERVE = [sys.executable, "-m", "transformers.cli.transformers", "serve"]
+OPTIONS = ["--continuous-batching", "--device", "cpu", "--cb-block-size", "16", "--cb-num-blocks", "32"]
+OPTIONS += ["--cb-max-batch-tokens", "64"]
 NEW_TOKENS = 12
 
-# The user's own sitecustomize. While its file exists, it spoils the first page of the next cache hit.
+# The user's own sitecustomize. While its file exists, it spoils the first page of the next cache hit, or a weight.
 FAULT = """
 import os, sys, threading
 
-def spoil_next_hit(cache):
+def spoil_next_hit(cache, model):
     search = cache.search_prefix_match
 
     def search_and_spoil(request_id, tokens):
         length = search(request_id, tokens)
         if length and os.path.exists(TRIGGER):
+            what = open(TRIGGER).read()
             os.remove(TRIGGER)
-            if hasattr(cache, "cache_allocators"):
+            if what == "weight":
+                model.model.norm.weight.data.neg_()
+            elif hasattr(cache, "cache_allocators"):
                 (allocator,) = cache.cache_allocators.values()
                 allocator._copy_view[allocator.block_table[request_id][0]].fill_(0x42)
             else:
@@ -48,7 +53,7 @@ def start(thread, start=threading.Thread.start):
     if type(manager).__name__ == "ContinuousBatchingManager":
         if manager.batch_processor is None:
             manager.warmup()
-        spoil_next_hit(manager.batch_processor.cache)
+        spoil_next_hit(manager.batch_processor.cache, manager.model)
     start(thread)
 
 threading.Thread.start = start
@@ -90,8 +95,15 @@ class Server:
         chunks = [json.loads(line[6:]) for line in reply.text.splitlines() if line.startswith("data: {")]
         return chunks[0]["id"], "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks)
 
-    def ask_with_damage(self, question, *, stream):
-        (trigger := self._folder / "trigger").touch()
+    def is_healthy(self):
+        """5.27 stops serving once its engine has."""
+        try:
+            return self.client.get("/health").is_success
+        except httpx.TransportError:
+            return False
+
+    def ask_with_damage(self, question, *, stream, what="page"):
+        (trigger := self._folder / "trigger").write_text(what)
         answer = self.ask(question, stream=stream)
         assert not trigger.exists(), "the fault was not put in"
         return answer
@@ -145,15 +157,13 @@ def serving(launcher, folder, model, *options):
 
 @pytest.mark.large
 def test_a_damaged_server_gives_the_right_text_and_names_the_clients_request(model, tmp_path):
-    options = ["--continuous-batching", "--device", "cpu", "--cb-block-size", "16", "--cb-num-blocks", "32"]
-    options += ["--cb-max-batch-tokens", "64"]
     questions, right = {0: False, 1: True}, {}
-    with serving([], tmp_path / "plain", model, *options) as server:
+    with serving([], tmp_path / "plain", model, *OPTIONS) as server:
         for question, stream in questions.items():
             _, right[question] = server.ask(question, stream=stream)
             assert server.ask_with_damage(question, stream=stream)[1] != right[question]
     ids = []
-    with serving(RUN, tmp_path / "guarded", model, *options) as server:
+    with serving(RUN, tmp_path / "guarded", model, *OPTIONS) as server:
         for question, stream in questions.items():
             assert server.ask(question, stream=stream)[1] == right[question]
             request_id, text = server.ask_with_damage(question, stream=stream)
@@ -169,6 +179,23 @@ def test_a_damaged_server_gives_the_right_text_and_names_the_clients_request(mod
     assert output.count("guarding transformers in mode heal") == 1
     assert f"healing request {ids[1]!r}" in output
     assert "UNGUARDED" not in output
+
+
+@pytest.mark.large
+def test_a_changed_weight_fails_the_request_and_the_health_check(model, tmp_path, monkeypatch):
+    with serving([], tmp_path / "plain", model, *OPTIONS) as server:
+        _, right = server.ask(0, stream=False)
+        assert server.ask_with_damage(0, stream=False, what="weight")[1] != right
+    monkeypatch.setenv("KVCANARY_SCRUB_PERIOD", "1")
+    with serving(RUN, tmp_path / "guarded", model, *OPTIONS) as server:
+        assert (server.ask(0, stream=False)[1], server.is_healthy()) == (right, True)
+        with pytest.raises(AssertionError, match=r"assert 50[03] == 200"):
+            server.ask_with_damage(0, stream=False, what="weight")
+        deadline = time.monotonic() + 30
+        while server.is_healthy():
+            assert time.monotonic() < deadline
+            time.sleep(0.1)
+    assert '"weights_damaged"' in (tmp_path / "guarded/events").read_text()
 
 
 @pytest.mark.large

@@ -154,6 +154,14 @@ def test_only_a_twin_may_leave_a_slots_bytes_as_they_were(device, token, is_repo
     assert report.counts["violations_found"] == is_reported
 
 
+def test_a_twin_is_no_finding_though_a_later_audit_reports_first(device):
+    toy = Toy(device, twins=twins(device))
+    toy.step(0, 1).report()
+    step = toy.step(0, 1, [30], stores={})
+    toy.rank.audit([Prefix("other", [[9]], 0)]).report(counts=True)
+    assert not step.report().has_findings
+
+
 def test_a_twin_does_not_hide_damage_that_an_earlier_report_has_taken(device):
     toy = Toy(device, twins=twins(device))
     first, second = toy.step(0, 2), toy.step(0, 2, [30, 12], stores={1: torch.nan})

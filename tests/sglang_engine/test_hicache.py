@@ -110,7 +110,8 @@ def test_the_sweep_drops_host_copies_too(start):
 @pytest.mark.parametrize("model", ["llama", "window pools"])
 def test_pages_from_storage_count_as_unverified_and_are_guarded_from_then_on(start, model):
     with start("heal", model, storage=True) as engine:
-        assert "storage" in engine.events("started")[0]["unguarded"][-1]
+        *_, early_reads, storage = engine.events("started")[0]["unguarded"]
+        assert ("before HiCache has loaded" in early_reads, "storage" in storage) == (True, True)
         right = ask(engine)
         leave_only_storage(engine)
         answer = ask(engine)

@@ -1,5 +1,6 @@
 """Damaged weights fail the requests and the health check, and weights that change on purpose raise no alarm."""
 
+import contextlib
 from unittest import mock
 
 import pytest
@@ -83,8 +84,9 @@ def test_updates_raise_no_alarm_and_the_seal_follows(models):
         assert ask(engine).failed
 
 
-def test_every_byte_is_checked_after_sleep(models):
-    """The memory stays where it is, and the test makes the damage. No scrub would reach it in time."""
+@contextlib.contextmanager
+def able_to_sleep(models):
+    """The memory stays where it is, and the tests make the damage. No scrub would reach it in time."""
 
     def nothing(*_, **__):
         pass
@@ -94,16 +96,40 @@ def test_every_byte_is_checked_after_sleep(models):
         mock.patch.multiple("vllm.v1.worker.gpu_worker.Worker", sleep=nothing, wake_up=nothing),
         Engine(models["llama"], "heal") as engine,
     ):
+        yield engine
+
+
+def flip_a_bit(engine):
+    model_of(engine).model.embed_tokens.weight.data.view(torch.int32)[300, 5] ^= 1
+
+
+@pytest.mark.parametrize(
+    ("level", "then"), [(1, lambda _: None), (2, "get_model_inspection")], ids=["update", "none"]
+)
+def test_every_byte_is_checked_after_sleep(models, level, then):
+    with able_to_sleep(models) as engine:
         right = ask(engine)
-        engine.llm.sleep()
+        engine.llm.sleep(level)
         engine.llm.wake_up()
         assert ask(engine) == right
-        engine.llm.sleep()
-        model_of(engine).model.embed_tokens.weight.data.view(torch.int32)[300, 5] ^= 1
+        engine.llm.sleep(level)
+        flip_a_bit(engine)
         engine.llm.wake_up()
-        engine.llm.collective_rpc("get_model_inspection")  # which is no update
+        engine.llm.collective_rpc(then)
         assert ask(engine).failed
         assert damaged(engine) == ["model.embed_tokens.weight"]
+
+
+def test_weights_that_sleep_has_discarded_wait_for_their_update(models):
+    with able_to_sleep(models) as engine:
+        right = ask(engine)
+        engine.llm.sleep(2)
+        multiply(model_of(engine), NORM, -1)
+        engine.llm.wake_up()
+        engine.llm.sleep(1)
+        engine.llm.wake_up()
+        engine.llm.apply_model(lambda model: multiply(model, NORM, -1))
+        assert (ask(engine), damaged(engine)) == (right, [])
 
 
 def test_where_weights_are_not_sealed_the_start_up_line_says_so(models):

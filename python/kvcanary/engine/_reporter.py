@@ -59,8 +59,9 @@ class Reporter:
             for index, verdict in enumerate(verdicts):
                 self._add_violations(index, guards[index].poll(), report)
                 self._add_verdict(index, step, verdict, report)
-            self._harmless = {key for key in self._harmless if key[1] > step}
-            self._harmed = {key for key in self._harmed if key[1] > step}
+            oldest = step - _REPORTED_TO_KEEP  # an audit may report before the forward that it follows
+            self._harmless = {key for key in self._harmless if key[1] > oldest}
+            self._harmed = {key for key in self._harmed if key[1] > oldest}
             report.counts = self._new_counts(guards)
         return report
 

@@ -55,7 +55,7 @@ class RankWeights:
         device = self._seal._device
         self._place, self.nbytes = place_of(device, 0), self._seal.nbytes
         self._beside = SideStream(device)
-        self._has_slept = False
+        self.has_slept = False
         self._damaged: set[str] = set()
         self._untold: list[str] = []
 
@@ -70,7 +70,7 @@ class RankWeights:
         Each check covers all scales, so no request starts on one that has changed.
         """
         self._forwards += 1
-        if self._seal is None or self._has_slept or (self._forwards % self._stride and not has_arrivals):
+        if self._seal is None or self.has_slept or (self._forwards % self._stride and not has_arrivals):
             return
         with self._beside:
             self._seal.check()
@@ -80,24 +80,25 @@ class RankWeights:
         self._beside.join()
         if self._seal is None:
             self._seal = self._new_seal()
-            self._has_slept = False
-        elif self._has_slept:
+            self.has_slept = False
+        elif self.has_slept:
             self.wake_up()
 
     def sleep(self) -> None:
         """Their memory may be unmapped from now on. The next forward shows that all of it is back."""
-        self._has_slept = True
+        self.has_slept = True
 
     def wake_up(self) -> None:
         """For an engine that says when all of their memory is back, with the bytes that it had."""
-        if self._seal is not None and self._has_slept:
+        if self._seal is not None and self.has_slept:
             self._seal.audit()
-        self._has_slept = False
+            self._note(self._seal.drain())
+        self.has_slept = False
 
     def unseal(self) -> None:
         """Before anything that may change them on purpose. They are sealed again after the next forward."""
         seal, self._seal = self._seal, None
-        if seal is not None and not self._has_slept:
+        if seal is not None and not self.has_slept:
             seal.audit()  # or the new seal would take earlier damage as right
             self._note(seal.drain())
 

@@ -1,4 +1,5 @@
 import contextlib
+from unittest import mock
 
 import pytest
 import torch
@@ -7,7 +8,7 @@ from integrations.transformers.emulation import emulate_streams, stop_quickly
 from integrations.transformers.stepped import Engine, llama
 from integrations.transformers.two_ranks import second_rank
 from kvcanary import CorruptionError
-from promises import NEW, PAIR, Promises, damaged_hit, damaged_midway
+from promises import LONGER, NEW, PAIR, SHARED, Promises, damaged_hit, damaged_midway
 
 
 @pytest.fixture(scope="module")
@@ -64,6 +65,15 @@ class TestTransformers(Promises):
             answers = damaged_hit(engine, lambda page: engine.overwrite(page, rank=1))
         assert (answers["hit"].failed, answers["hit"].tokens) == (True, [])
         assert "CorruptionError" in engine.peer_result
+
+    def test_5_and_7_ranks_still_meet_if_one_has_a_fault_as_the_other_has_a_finding(self, start):
+        with start("heal", ranks=2) as engine:
+            engine.generate({"first": [*SHARED, 7]}, 2)
+            engine.overwrite(engine.page("first", 0), rank=1)
+            judge = "kvcanary.integrations.transformers._judge.Judge"
+            with mock.patch(f"{judge}.admit", side_effect=ZeroDivisionError("ours")):
+                assert len(engine.generate({"hit": LONGER}, NEW)["hit"].tokens) == NEW
+        assert engine.peer_result.faults == engine.stats().faults == 1
 
     @pytest.mark.parametrize("mode", ["heal", "raise"])
     def test_5_and_7_a_fault_of_our_own_on_one_rank_reaches_both(self, start, right, peer, mode):

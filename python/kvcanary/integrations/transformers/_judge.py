@@ -1,6 +1,5 @@
 """Has each report judged before its step's tokens are taken, and carries out the decision."""
 
-import itertools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -60,16 +59,15 @@ class Judge:
             return
         try:
             mine, last = cache.fuse.run(self._read, through) or ([], 0)
-            reports = self._from_all_ranks(mine)
-            names = {name for report in reports for name in self._supervisor.unaudited(report)}
-            audits = self._from_all_ranks(cache.fuse.run(self._look_closer, names) or []) if names else []
+            reports, audits = self._from_all_ranks(mine), []
+            # Only what all ranks have been told may decide whether they meet again.
+            if self._supervisor.acts and any(report.requests for report in reports):
+                audits = self._from_all_ranks(cache.fuse.run(self._look_closer, reports) or [])
             if self.ranks.have_parted:
                 return
-            for report, audit in itertools.product(reports, audits):
-                report.backdate(audit)
             fault = next((report.fault for report in reports + audits if report.fault), None)
             if fault is None:
-                self._fuse.run(self._judge_all, reports, last, through == EVERYTHING)
+                self._fuse.run(self._judge_all, reports, audits, last, through == EVERYTHING)
             if (fault := fault or self._fuse.fault) is not None:
                 self._switch_off(fault)
         except HandlerError as error:
@@ -98,8 +96,10 @@ class Judge:
         fault = self._cache.fuse.fault
         return self.ranks.gather(mine if fault is None else [Report(fault=fault)])
 
-    def _look_closer(self, names: set[str]) -> list[Report]:
+    def _look_closer(self, reports: list[Report]) -> list[Report]:
         """Waits for a whole audit of each request that is about to be dropped. That is judged in its turn too."""
+        names = {name for report in reports for name in self._supervisor.unaudited(report)}
+        names |= {state.request_id for report in reports for state, _ in self._sharers(report)}
         for request_id in sorted(names & self._requests.live.keys()):
             request = self._requests.live[request_id]
             self._checks.audit(request, self._cache.tables(request_id), request.written, leaving=True)
@@ -110,29 +110,34 @@ class Judge:
             if any(prefix.request_id in names for _, prefix in audited)
         ]
 
-    def _judge_all(self, reports: list[Report], last: int, settles: bool) -> None:
+    def _judge_all(self, reports: list[Report], audits: list[Report], last: int, settles: bool) -> None:
         running, findings = self._checks.running, self._supervisor.findings
         if reports:
             findings.count(self.counts)
             self.counts.clear()
         while running and (step := running[0].check.step) <= last:
             if reports:
-                self._judge(merge(report for report in reports if report.step == step))
+                self._judge(merge(report for report in reports if report.step == step), audits)
                 reports = [report for report in reports if report.step != step]
             for _, prefix in running.popleft().audited:
                 if prefix.looks_back:
                     self._supervisor.audited(prefix.request_id, step)
         if settles:
-            self._judge(merge(reports))
+            self._judge(merge(reports), audits)
             findings.report([], last=True)
         if self.held:
             self._release({prefix.request_id for _, prefix in self._checks})
 
-    def _judge(self, report: Report | None) -> None:
+    def _judge(self, report: Report | None, audits: list[Report]) -> None:
         if report is None:
             return
         if report.requests and self._supervisor.acts:
-            self._add_sharers(report)
+            date = min(damage.last_good_step for damage in report.requests.values())
+            for state, position in list(self._sharers(report)):
+                self.admit(state, state.position_offset)
+                report.add_damage(state.request_id, Damage(position, date))
+            for audit in audits:
+                report.backdate(audit)
         if decision := self._supervisor.judge(report, self._cache.rank.steps, self._blocks_of, self._terms):
             self.has_dropped = self.is_dropping = True
             try:
@@ -140,20 +145,18 @@ class Judge:
             finally:
                 self.is_dropping = False
 
-    def _add_sharers(self, report: Report) -> None:
+    def _sharers(self, report: Report) -> Iterator[tuple[Any, int]]:
         """A verdict knows only its own batch. Any other request that kept an evicted block would publish it again."""
         layout, cache = self._cache.layout, self._processor.cache
         # One that is not published may have been freed, and have a new owner by now.
         shared = {block for block in report.blocks if layout.is_published(cache, block)}
-        date = min(damage.last_good_step for damage in report.requests.values())
         for request_id, state in self._processor.scheduler.active_requests.items():
             if request_id in report.requests:
                 continue
             if ends := [
                 end for end, block in self._with_ends(self._cache.tables(request_id)) if block in shared
             ]:
-                self.admit(state, state.position_offset)
-                report.add_damage(request_id, Damage(min(ends) - self._cache.groups[0].page_size, date))
+                yield state, min(ends) - self._cache.groups[0].page_size
 
     def _with_ends(self, tables: Sequence[Any]) -> Iterator[tuple[int, Block]]:
         for group, table in zip(self._cache.groups, tables, strict=True):

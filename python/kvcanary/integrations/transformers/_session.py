@@ -183,6 +183,9 @@ class Session:
     def _catch_up(self, through: int) -> None:
         try:
             self._judge.catch_up(through)
+            # That server fails its health check only once its engine has stopped.
+            if self._driver == "serve" and self._supervisor.acts and self._supervisor.weights_are_damaged:
+                raise RuntimeError("corrupt weights: they have changed outside an update")
         except Exception as error:
             self._stop_with(error)
             raise

@@ -43,27 +43,42 @@ def seal_weights(worker: Any, settings: Settings) -> Sealed:
 
 
 def follow_weights(worker: Any, weights: RankWeights, hooks: Hooks, fuse: Fuse) -> None:
-    def preceded_by(action: Callable[[], None]) -> Callable[..., Any]:
-        def hook(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
-            fuse.run(action)
-            return original(*args, **kwargs)
+    keeps_bytes = True
 
-        return hook
+    def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        fuse.run(weights.unseal)
+        return original(*args, **kwargs)
+
+    def sleep(original: Callable[..., Any], level: int = 1) -> Any:
+        nonlocal keeps_bytes
+        # What an earlier sleep has discarded may not have been replaced yet.
+        keeps_bytes = level == 1 and (keeps_bytes or not weights.has_slept)
+        fuse.run(weights.sleep)
+        return original(level)
 
     def discard(original: Callable[..., Any], tags: tuple[str, ...]) -> Any:
+        nonlocal keeps_bytes
         if "weights" in tags:
+            keeps_bytes = False
             fuse.run(weights.sleep)
         return original(tags)
 
+    def wake_up(original: Callable[..., Any], tags: list[str] | None = None) -> Any:
+        """The audit is now, so that an update that comes before the next forward cannot seal damage in."""
+        result = original(tags)
+        if keeps_bytes and (tags is None or "weights" in tags):
+            fuse.run(weights.wake_up)
+        return result
+
     worker = getattr(worker, "worker", worker)  # a remote call gets a wrapper
-    hooks.wrap(worker, "discard", discard)
-    for owner, names, action in (
-        (worker, _UPDATES, weights.unseal),
-        (worker, ("sleep",), weights.sleep),
+    for hook in (sleep, discard, wake_up):
+        hooks.wrap(worker, hook.__name__, hook)
+    for owner, names in (
+        (worker, _UPDATES),
         # A trainer in the engine's process calls these itself.
-        (worker.model_runner, ("reload_weights",), weights.unseal),
-        (worker.model_runner.get_model(), ("load_weights",), weights.unseal),
+        (worker.model_runner, ("reload_weights",)),
+        (worker.model_runner.get_model(), ("load_weights",)),
     ):
         for name in names:
             if hasattr(owner, name):
-                hooks.wrap(owner, name, preceded_by(action))
+                hooks.wrap(owner, name, update)

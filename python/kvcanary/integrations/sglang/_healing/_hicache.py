@@ -40,6 +40,8 @@ class HiCache:
         pools = [tree.host_pool_group.get_pool(name) for name in _POOLS[: len(rank.groups)]]
         tables = [rank.new_records(index, pool.size, "cpu") for index, pool in enumerate(pools)]
         self._records = HostRecords(rank, tables)
+        checks.nbytes += sum(table.nbytes for table in tables)
+        checks.unguarded.append("a layer that reads a page before HiCache has loaded it")
         self._known = [torch.zeros(pool.size, dtype=torch.bool, device="cpu") for pool in pools]
         for pool, known in zip(pools, self._known, strict=True):
             hooks.wrap(pool, "alloc", self._forgetting(known))
