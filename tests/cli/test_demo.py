@@ -2,14 +2,14 @@ import json
 import subprocess
 import sys
 from dataclasses import replace
-from unittest import mock
 
 import pytest
 import torch
 from typer.testing import CliRunner
 
-from kvcanary import Guard
+from kvcanary import Batch
 from kvcanary.cli import app
+from kvcanary.engine._rank import RankGuard
 
 transformers = pytest.importorskip("transformers")
 
@@ -95,8 +95,17 @@ def test_it_uses_one_thread_unless_the_user_has_chosen(monkeypatch, chosen, thre
         torch.set_num_threads(before)
 
 
+def begin_with(edit, begin=RankGuard.begin):
+    return lambda rank, names, batches, audit: begin(rank, names, list(map(edit, batches)), None)
+
+
 def test_a_miss_exits_1(monkeypatch):
-    monkeypatch.setattr(Guard, "step", lambda *_, **__: mock.MagicMock())
+    def without_requests(batch):
+        none = batch.prefix_lens[:0]
+        fields = dict.fromkeys(("prefix_lens", "tokens", "positions", "slots"), none)
+        return Batch(block_table=batch.block_table[:0], query_starts=none.new_zeros(1), **fields)
+
+    monkeypatch.setattr(RankGuard, "begin", begin_with(without_requests))
     result = demo("--model", "tiny")
     assert result.exit_code == 1
     assert result.stdout.count("MISSED") == 3
@@ -104,12 +113,10 @@ def test_a_miss_exits_1(monkeypatch):
 
 
 def test_a_false_alarm_exits_1(monkeypatch):
-    step = Guard.step
-    monkeypatch.setattr(
-        Guard,
-        "step",
-        lambda guard, batch, audit: step(guard, replace(batch, tokens=batch.tokens + 1), audit=audit),
-    )
+    def with_other_tokens(batch):
+        return replace(batch, tokens=batch.tokens + 1)
+
+    monkeypatch.setattr(RankGuard, "begin", begin_with(with_other_tokens))
     result = demo("--model", "tiny", "--json")
     assert result.exit_code == 1
     assert json.loads(result.stdout)["clean"]["violations"] > 0

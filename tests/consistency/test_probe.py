@@ -87,8 +87,8 @@ def test_the_evidence_stays(probe):
 
 
 def test_the_bound_follows_the_noise_floor(probe):
-    assert ending(*probe(ToyChat().hold(PROMPT, 0.5))) == (1, "gap")
-    assert ending(*probe(ToyChat(noise=0.3).hold(PROMPT, 0.5))) == (0, None)
+    assert ending(*probe(ToyChat().hold(PROMPT, 0.4))) == (1, "gap")
+    assert ending(*probe(ToyChat(noise=0.15).hold(PROMPT, 0.4))) == (0, None)
 
 
 def test_a_smaller_gap_can_be_asked_for(probe):
@@ -108,7 +108,9 @@ def test_one_odd_answer_is_neither_a_failure_nor_a_pass(probe):
 
 
 def test_a_fault_in_every_hit_is_not_taken_for_noise(probe):
-    assert ending(*probe(ToyChat(hit_error=1.0).hold(PROMPT))) == (3, "noisy")
+    for error in (0.4, 1.0):
+        assert ending(*probe(ToyChat(hit_error=error).hold(PROMPT))) == (3, "noisy")
+    assert ending(*probe(ToyChat(hit_error=0.4).hold(PROMPT), "--min-gap=1")) == (0, None)
     status, report = probe(ToyChat(hit_error=3.0).hold(PROMPT))
     assert status == 1
     assert "hits in general" in report["prompts"][0]["message"]

@@ -11,6 +11,8 @@ from ._turn import CHANCE_HIT
 
 # No rounding moves the likeliest tokens this far on average, so no noise floor excuses it.
 _CEILING = 2.0
+# Five times a healthy server's floor, and half of what a wrong page does. It may be a fault in every hit.
+_HIGHEST_FLOOR = 0.25
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,13 +85,18 @@ def _floor_and_bound(comparisons: Sequence[Comparison], tolerance: Tolerance) ->
     return floor, max(min(tolerance.noise_factor * floor, _CEILING), tolerance.min_gap)
 
 
+def _is_noisy(floor: float, tolerance: Tolerance) -> bool:
+    hides_anything = tolerance.noise_factor * floor > max(_CEILING, tolerance.min_gap)
+    return hides_anything or floor > max(_HIGHEST_FLOOR, tolerance.min_gap / 2)
+
+
 def is_suspect(comparisons: Sequence[Comparison], tolerance: Tolerance) -> bool:
     """Whether more questions are needed to tell damage from chance."""
     if not all(each.has_logprobs for each in comparisons):
         return False
-    _, bound = _floor_and_bound(comparisons, tolerance)
+    floor, bound = _floor_and_bound(comparisons, tolerance)
     # Damage near the bound may keep two questions under it.
-    return bound >= _CEILING or any(each.gap > bound / 2 for each in comparisons)
+    return _is_noisy(floor, tolerance) or any(each.gap > bound / 2 for each in comparisons)
 
 
 def non_finite(route: str, cause: Exception) -> Outcome:
@@ -119,7 +126,7 @@ def judge(route: str, comparisons: Sequence[Comparison], tolerance: Tolerance, c
         test, message = untested
     elif over:
         test, message = "unconfirmed", f"{counted}: too few to tell damage from chance; probe again"
-    elif tolerance.noise_factor * floor > bound:
+    elif _is_noisy(floor, tolerance):
         test, message = (
             "noisy",
             f"even fresh hits differ by {floor:.2g} nats, which would hide damage; run check",
