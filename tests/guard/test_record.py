@@ -1,6 +1,7 @@
 """What `record` makes of a step's new tokens."""
 
 import random
+import time
 import timeit
 
 import pytest
@@ -115,6 +116,10 @@ def test_time_grows_no_faster_than_the_batch(device, make_batch):
     def seconds(size):
         guard = Guard({"k": torch.ones(size, 1, 8, device=device)})
         batch = make_batch(device, size, list(range(size))[::-1])
-        return min(timeit.repeat(lambda: (guard.record(batch), guard.drain()), number=1, repeat=3))
+        # On a busy machine, the threads that only the larger batch wakes may wait long for a core.
+        clock = time.process_time if device.type == "cpu" else time.perf_counter
+        return min(
+            timeit.repeat(lambda: (guard.record(batch), guard.drain()), timer=clock, number=1, repeat=5)
+        )
 
     assert seconds(32000) < 64 * seconds(2000)
