@@ -87,7 +87,10 @@ def test_sliding_window_pools(models, core):
     assert started["layers"] == [0, 1, 2, 3]
 
 
-def test_latent_attention(models):
+def test_latent_attention(models, monkeypatch):
+    # With three products for each, SGLang's kernel needs more shared memory than an H100 has.
+    monkeypatch.delenv("TRITON_F32_DEFAULT", raising=False)
+
     def traffic(engine):
         assert hasattr(engine.scheduler.tp_worker.model_runner.token_to_kv_pool, "kv_lora_rank")
         return plain_traffic(engine)
