@@ -40,3 +40,14 @@ else:
     ENVIRONMENT |= SGLANG_ENVIRONMENT | {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
     HICACHE |= {"hicache_io_backend": "direct", "hicache_mem_layout": "layer_first"}
     OPTIONS |= {"device": "cpu", "attention_backend": "torch_native", "disable_decode_cuda_graph": True}
+
+
+def drafter(model, branches, method="STANDALONE"):
+    return {
+        "attention_backend": "triton",
+        "speculative_algorithm": method,
+        "speculative_draft_model_path": model,
+        "speculative_num_steps": 2,
+        "speculative_eagle_topk": branches,
+        "speculative_num_draft_tokens": 2 * branches + 1,
+    }

@@ -18,6 +18,8 @@ def synchronize():
 def _buffers(scheduler, group):
     synchronize()
     pool = scheduler.tp_worker.model_runner.token_to_kv_pool
+    if group == "drafter":
+        pool = scheduler.draft_worker.draft_worker.draft_runner.token_to_kv_pool
     if hasattr(pool, "swa_kv_pool"):
         pool = (pool.full_kv_pool, pool.swa_kv_pool)[group]
     pool = getattr(pool, "full_kv_pool", pool)

@@ -9,13 +9,16 @@ import torch
 
 from features import check_feature, plain_traffic
 from promises import LONGER, NEW, PAGE, PAIR, once, prompt
-from sglang_engine.environment import CORES, ON_GPU
+from sglang_engine.environment import CORES, ON_GPU, drafter
 from sglang_engine.harness import Engine
 
 overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
 only_gpu = pytest.mark.skipif(not ON_GPU, reason="SGLang has this only on a GPU")
 check = functools.partial(check_feature, Engine, first_tokens=12)
-DRAFTER = {"the drafter's layers", "the drafter's weights"}
+
+
+def of_drafter(started):
+    return [each for each in started["unguarded"] if "drafter" in each]
 
 
 @pytest.mark.parametrize("page_size", [1, 16])
@@ -211,17 +214,16 @@ def test_speculation(models, method, branches):
         assert any(moved) or branches == 1 or method == "NGRAM"
         return answers
 
-    options = {"speculative_algorithm": method, "speculative_num_draft_tokens": 2 * branches + 1}
+    options = drafter(models["llama"], branches, method)
     if method == "NGRAM":
-        options |= {"speculative_ngram_max_bfs_breadth": branches}
-    else:
-        options |= {
-            "speculative_draft_model_path": models["llama"],
-            "speculative_num_steps": 2,
-            "speculative_eagle_topk": branches,
+        options = {
+            "attention_backend": "triton",
+            "speculative_algorithm": method,
+            "speculative_num_draft_tokens": 2 * branches + 1,
+            "speculative_ngram_max_bfs_breadth": branches,
         }
-    started, _ = check(models["llama"], traffic=traffic, attention_backend="triton", page_size=1, **options)
-    assert set(started["unguarded"]) & DRAFTER == (set() if method == "NGRAM" else DRAFTER)
+    started, _ = check(models["llama"], traffic=traffic, page_size=1, **options)
+    assert of_drafter(started) == ([] if method == "NGRAM" else ["the drafter's weights"])
 
 
 @pytest.mark.parametrize(("method", "branches"), [("EAGLE", 1), ("EAGLE3", 3)])
@@ -229,23 +231,18 @@ def test_a_drafter_that_reads_the_targets_hidden_states(models, method, branches
     """Its weights are random, so it is the rejections that are followed."""
 
     def traffic(engine):
-        drafter = engine.scheduler.draft_worker.draft_worker.draft_runner.model
-        assert type(drafter).__name__.upper().endswith(method)
+        model = engine.scheduler.draft_worker.draft_worker.draft_runner.model
+        assert type(model).__name__.upper().endswith(method)
         return plain_traffic(engine)
 
     started, _ = check(
         models["deep"],
         traffic=traffic,
-        attention_backend="triton",
         page_size=1,
-        speculative_algorithm=method,
-        speculative_draft_model_path=models[method.lower()],
         speculative_draft_load_format="dummy",
-        speculative_num_steps=2,
-        speculative_eagle_topk=branches,
-        speculative_num_draft_tokens=2 * branches + 1,
+        **drafter(models[method.lower()], branches, method),
     )
-    assert set(started["unguarded"]) > DRAFTER
+    assert of_drafter(started) == ["the drafter's weights"]
 
 
 @only_gpu

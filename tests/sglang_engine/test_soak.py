@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from promises import PAGE, Targets, prompt
-from sglang_engine.environment import CORES, HICACHE, NO_BUFFER, STATES
+from sglang_engine.environment import CORES, HICACHE, NO_BUFFER, STATES, drafter
 from sglang_engine.harness import Engine
 from sglang_engine.rank import add_noise, edit_state
 
@@ -133,6 +133,16 @@ def test_under_random_faults_a_request_is_right_or_fails(models, questions, vari
     assert (seen["wrong"], stats.faults) == (0, 0)
     assert seen["right"] > seen["failed"] > 0
     assert stats.requests_healed > 0
+
+
+@pytest.mark.parametrize(("branches", "page_size"), [(1, PAGE), (2, PAGE), (2, 1)])
+def test_healthy_traffic_with_a_drafter_raises_no_alarm(models, questions, branches, page_size):
+    options = OPTIONS | drafter(models["llama"], branches) | {"page_size": page_size}
+    with Engine(models["llama"], "heal", sweeps=True, **options) as engine:
+        seen, stats = soak(engine, questions, 0, steps=STEPS // 2), engine.stats()
+    assert set(seen) == {"right", "aborted"}
+    assert (stats.violations_found, stats.faults) == (0, 0)
+    assert stats.hits_audited > 0
 
 
 strategies = pytest.mark.parametrize(

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from kvcanary.engine._rank import RankGuard
 
 _STEPS_BETWEEN_COUNTS = 64
+_ALL = slice(None)
 
 
 class Check:
@@ -39,9 +40,9 @@ class Check:
             self._steps[0], self.step, self._request_ids, accesses
         )
 
-    def end(self) -> "Check":
-        """After the forward. If that has failed, drop the check instead."""
-        for step in self._steps:
+    def end(self, groups: slice = _ALL) -> "Check":
+        """After the forward that writes to these groups. If that has failed, drop the check instead."""
+        for step in self._steps[groups]:
             step.end(True)
         return self
 
@@ -53,8 +54,8 @@ class Check:
         if logits is not None and logits.shape[0]:
             self.logits = self._rank.logits.start(logits, owner)
 
-    def done(self) -> "Check":
-        for step in self._steps:
+    def done(self, groups: slice = _ALL) -> "Check":
+        for step in self._steps[groups]:
             step.done()
         return self
 

@@ -28,6 +28,8 @@ class LayerGroup:
     """Groups with the same pool take their blocks from one allocator."""
     pages_per_block: int = 1
     """More than 1 where the kernels split a block into pages of their own."""
+    is_drafters: bool = False
+    """Damage there costs accepted drafts, and changes no token. Its records have 0 for every token."""
 
     @property
     def sources(self) -> dict[str, Tensor]:

@@ -75,14 +75,16 @@ def audit_batches(
             block_table=table.view(count, -1),
             prefix_lens=lengths,
             identities=identities,
-            history=history,
+            history=starts[:1].expand_as(history) if group.is_drafters else history,
             ring_starts=ring_starts if len(ring_starts) else None,
             query_starts=starts,
             tokens=nothing,
             positions=nothing,
             slots=nothing,
         )
-        for table, lengths, ring_starts in zip(tables, by_group[1::3], by_group[2::3], strict=True)
+        for group, table, lengths, ring_starts in zip(
+            groups, tables, by_group[1::3], by_group[2::3], strict=True
+        )
     ]
 
 

@@ -24,7 +24,7 @@ _SLOTS_PER_MOVE = 65536
 
 def _default_period(group: LayerGroup) -> int:
     """Only what is found before a token leaves can be healed. For a page, that takes a row of each 16 tokens a step."""
-    return min(128, 16 * len(group.layers))
+    return 128 if group.is_drafters else min(128, 16 * len(group.layers))
 
 
 class RankGuard:
@@ -148,7 +148,7 @@ class RankGuard:
             scrub_period=_default_period(group) if self._scrub_period == "auto" else self._scrub_period,
             window=group.window,
             ring_size=group.ring_size,
-            check_stale_bytes=self._twins is not None,
+            check_stale_bytes=self._twins is not None and not group.is_drafters,
             on_violation=lambda _: None,  # `report` takes them
         )
 

@@ -119,9 +119,10 @@ class Reporter:
         }
         if verdict.requests and not damaged:
             return
+        group = self._groups[index]
         for name, damage in damaged.items():
-            report.add_damage(name, damage)
-        report.blocks.update(map(self._groups[index].block_of, verdict.pages))
+            report.add_damage(name, Damage(damage.position, step) if group.is_drafters else damage)
+        report.blocks.update(map(group.block_of, verdict.pages))
 
     def _new_counts(self, guards: Sequence[Guard]) -> Counter[str]:
         totals: Counter[str] = Counter()

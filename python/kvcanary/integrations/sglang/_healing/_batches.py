@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -28,10 +29,34 @@ def _parents(first_children: Tensor, next_siblings: Tensor) -> Tensor:
     return parents.gather(1, eldest[:, :size]).flatten()
 
 
+def _drafters_batch(target: Batch) -> Batch:
+    """It fills the same slots, as a chain. By then the worker has changed the target's tensors."""
+    assert target.rows is not None
+    assert target.history is not None
+    assert target.slots is not None
+    assert target.positions is not None
+    lengths, positions = target.prefix_lens.clone(), target.positions.clone()
+    if target.parents is not None:
+        drafts = torch.arange(len(positions) // len(lengths), device=lengths.device)
+        positions = (lengths[:, None] + drafts).flatten()
+    zeros = torch.zeros_like(positions)
+    return replace(
+        target,
+        rows=target.rows.clone(),
+        prefix_lens=lengths,
+        tokens=zeros,
+        positions=positions,
+        slots=target.slots.clone(),
+        parents=None,
+        history=zeros[:1].expand_as(target.history),
+    )
+
+
 class Batches:
     def __init__(self, scheduler: Any, caches: Sequence[Cache]) -> None:
         self._table = scheduler.req_to_token_pool.req_to_token
-        self._maps = [cache.window_map for cache in caches]
+        self._maps = [cache.window_map for cache in caches if not cache.group.is_drafters]
+        self._has_drafter = caches[-1].group.is_drafters
         self._edits_inputs = scheduler.model_config.is_multimodal
         self._device = device = self._table.device
         rows, longest = self._table.shape
@@ -96,7 +121,7 @@ class Batches:
         else:
             lengths = inputs.extend_prefix_lens
             starts = torch.nn.functional.pad(inputs.extend_seq_lens.cumsum(0), (1, 0))
-        return [
+        batches = [
             Batch(
                 block_table=self._table,
                 rows=inputs.req_pool_indices,
@@ -112,3 +137,4 @@ class Batches:
             )
             for window_map in self._maps
         ]
+        return [*batches, _drafters_batch(batches[0])] if self._has_drafter else batches

@@ -1,7 +1,7 @@
 """SGLang's pools as LayerGroups. Its tables list slots whatever its page size, so our pages have one slot."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,6 +15,8 @@ from kvcanary.engine._proof import writes_land_in
 from kvcanary.integrations.sglang._healing._support import refusal
 
 _LEAST_SLOTS_PER_BLOCK = 16  # or an overwritten stretch would be an event for each slot
+_KNOWN_DRAFTERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
+"""After each forward of the target, these write the same slots of their own pool, and none before them."""
 
 
 @dataclass(frozen=True)
@@ -28,15 +30,23 @@ class Cache:
         return table if self.window_map is None else self.window_map[table]
 
 
+def _obstacle(pool: Any) -> str | None:
+    if type(pool) is MLATokenToKVPool:
+        return None
+    if type(pool) is not MHATokenToKVPool:
+        return f"a cache that a {type(pool).__name__} keeps"
+    if pool.is_quantized_kv_cache:
+        return "a cache with block scales"
+    if pool.use_hnd or pool.kv_cache_layout != "nhd":
+        return f"a cache in the layout {pool.kv_cache_layout}"
+    return None
+
+
 def _buffers(pool: Any, index: int) -> dict[str, Tensor]:
+    if obstacle := _obstacle(pool):
+        raise refusal(f"it cannot follow {obstacle}")
     if type(pool) is MLATokenToKVPool:
         buffers = {"kv": pool.kv_buffer[index]}
-    elif type(pool) is not MHATokenToKVPool:
-        raise refusal(f"it cannot follow a cache that a {type(pool).__name__} keeps")
-    elif pool.is_quantized_kv_cache:
-        raise refusal("it cannot follow a cache with block scales")
-    elif pool.use_hnd or pool.kv_cache_layout != "nhd":
-        raise refusal(f"it cannot follow a cache in the layout {pool.kv_cache_layout}")
     else:
         buffers = {"k": pool.k_buffer[index], "v": pool.v_buffer[index]}
     # Memory past the pool's size may be unmapped. The dtype decides where the Guard looks for NaN.
@@ -73,8 +83,8 @@ def _group(pool: Any, indices: Mapping[int, int], *, window: int | None = None) 
     )
 
 
-def read_caches(scheduler: Any) -> list[Cache]:
-    """Full attention first. Each view is one that the pool has been seen to write."""
+def _targets_caches(scheduler: Any) -> list[Cache]:
+    """Each view is one that the pool has been seen to write."""
     runner = scheduler.tp_worker.model_runner
     layers = [module for module in runner.model.modules() if isinstance(module, RadixAttention)]
     if any(layer.attn_type == AttentionType.ENCODER_ONLY for layer in layers):
@@ -103,3 +113,26 @@ def read_caches(scheduler: Any) -> list[Cache]:
             pool.swa_kv_pool, _group(pool.swa_kv_pool, sliding, window=window), pool.full_to_swa_index_mapping
         ),
     ]
+
+
+def _drafters_cache(scheduler: Any, targets: Sequence[Cache]) -> Cache | None:
+    """Its layers are numbered on from the target's. Only bytes are compared, since its NaN harms no request."""
+    # A page from storage is adopted before the drafter has waited for its own part.
+    if type(scheduler.draft_worker).__name__ not in _KNOWN_DRAFTERS or scheduler.enable_hicache_storage:
+        return None
+    runner = scheduler.draft_worker.draft_worker.draft_runner
+    pool, first = runner.token_to_kv_pool, scheduler.model_config.num_hidden_layers
+    if _obstacle(pool) or runner.runner_ids.is_fused_draft or pool.size < targets[0].pool.size:
+        return None
+    group = _group(pool, {first + index: index for index in range(pool.layer_num)})
+    layers = {
+        layer: {f"drafter.{name}": view.view(torch.uint8) for name, view in views.items()}
+        for layer, views in group.layers.items()
+    }
+    return Cache(pool, replace(group, layers=layers, pool=len(targets), is_drafters=True), None)
+
+
+def read_caches(scheduler: Any) -> list[Cache]:
+    """Full attention, then any sliding window, then any drafter."""
+    caches = _targets_caches(scheduler)
+    return [*caches, *filter(None, [_drafters_cache(scheduler, caches)])]

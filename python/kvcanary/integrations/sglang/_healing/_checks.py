@@ -74,6 +74,9 @@ class Checks:
         self._scheduler, self._table = scheduler, scheduler.req_to_token_pool.req_to_token
         self.caches, twins = read_caches(scheduler), _twins(scheduler)
         groups = [cache.group for cache in self.caches]
+        self._has_drafter = groups[-1].is_drafters
+        self.targets = slice(len(groups) - self._has_drafter)
+        """The caches that the target's forward writes to."""
         weights, self.sealed, unsealed = seal_weights(scheduler, settings, rank, self._table.device)
         self.states, unfollowed = read_states(scheduler)
         self._state_table = StateTable(scheduler) if self.states else None
@@ -89,7 +92,9 @@ class Checks:
         self.batches = Batches(scheduler, self.caches)
         self.nbytes = self.rank.nbytes + self.batches.nbytes
         self.unguarded = [] if twins else ["a store that is skipped in every layer"]
-        if scheduler.draft_worker is not None and not scheduler.spec_algorithm.is_ngram():
+        if scheduler.draft_worker is not None and not (
+            scheduler.spec_algorithm.is_ngram() or self._has_drafter
+        ):
             self.unguarded.insert(0, "the drafter's layers")
         self.unguarded += unfollowed + unsealed
         self._on_gpu = self.rank.device.type == "cuda"
@@ -104,6 +109,7 @@ class Checks:
         self._described: Any = None
         self._open: Check | None = None
         self._unjoined: Check | None = None
+        self._drafting: Check | None = None
         self._is_fenced = True
         self._weights: RankWeights | None = None
         """If the open step checks them."""
@@ -165,15 +171,23 @@ class Checks:
         read_logits(self._open, batch, inputs, output, self._described[1][0])
         if self._weights:
             self._weights.end()
-        self._unjoined, self._open = self._open.end(), None
+        self._unjoined, self._open = self._open.end(self.targets), None
+        self._drafting = self._unjoined if self._has_drafter else None
         self._pending.append((self._unjoined, (), False))
         self._is_fenced = False
         self.counts["steps"] += 1
 
+    def end_drafting(self) -> None:
+        """Once the drafter has caught up with the last forward."""
+        if self._drafting is not None:
+            with self.in_turn():
+                self._drafting.end(slice(-1, None)).done()
+            self._drafting = None
+
     def join(self) -> None:
         """On the stream of the forwards. Until then, the last step's bytes are read beside the sampling."""
         if self._unjoined is not None:
-            self._unjoined.done()
+            self._unjoined.done(self.targets)
             self._unjoined = None
 
     @contextlib.contextmanager

@@ -1,5 +1,6 @@
 """HiCache: records go to the host and back with their pages, and bad copies are dropped."""
 
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -16,17 +17,14 @@ from kvcanary.engine._prefixes import Load
 from kvcanary.integrations.sglang._healing._checks import Checks, kept
 
 Original = Callable[..., Any]
-_POOLS = (PoolName.KV, PoolName.SWA)
 _MILLISECONDS_FOR_STORAGE = 5000
 
 
-def _transfers(operations: Sequence[Any]) -> Iterator[tuple[int, Tensor, Tensor]]:
-    """The group, host slots and device slots of each."""
-    for operation in operations:
-        parts = [(0, operation)] + [
-            (1, each) for each in operation.pool_transfers or () if each.name == _POOLS[1]
-        ]
-        for index, part in parts:
+def _transfers(operations: Sequence[Any], pools: Sequence[PoolName]) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """The group, host slots and device slots of each. `pools` has each group's."""
+    for operation, (index, name) in itertools.product(operations, enumerate(pools)):
+        others = (each for each in operation.pool_transfers or () if each.name == name)
+        for part in [operation] if name == PoolName.KV else others:
             if part.host_indices is not None and len(part.host_indices):
                 yield index, part.host_indices.cpu(), part.device_indices
 
@@ -37,7 +35,9 @@ class HiCache:
     def __init__(self, tree: Any, checks: Checks, hooks: Hooks, fuse: Fuse) -> None:
         self._tree, self._controller, self._checks, self._fuse = tree, tree.cache_controller, checks, fuse
         self._rank = rank = checks.rank
-        pools = [tree.host_pool_group.get_pool(name) for name in _POOLS[: len(rank.groups)]]
+        # A drafter's pages go wherever the target's do.
+        self._pools = [PoolName.SWA if group.window else PoolName.KV for group in rank.groups]
+        pools = list(map(tree.host_pool_group.get_pool, self._pools))
         tables = [rank.new_records(index, pool.size, "cpu") for index, pool in enumerate(pools)]
         self._records = HostRecords(rank, tables)
         checks.nbytes += sum(table.nbytes for table in tables)
@@ -98,7 +98,7 @@ class HiCache:
 
     def _copy_out(self) -> None:
         with self._checks.in_turn():
-            for index, host, device in _transfers(self._controller.write_queue):
+            for index, host, device in _transfers(self._controller.write_queue, self._pools):
                 self._records.keep(index, host, kept(device))
                 self._known[index][host] = True
 
@@ -106,14 +106,14 @@ class HiCache:
         # The load waits for the stream of the forwards, and may fill slots that are yet to be audited.
         self._checks.send_audits()
         with self._checks.in_turn():
-            for index, host, device in _transfers(self._controller.load_queue):
+            for index, host, device in _transfers(self._controller.load_queue, self._pools):
                 known = self._known[index][host]
                 self._rank.restore_records(index, kept(device), self._records.rows(index, host), known)
 
     def _note_unknown(self, parameters: Any, operations: Sequence[Any]) -> None:
         unknown = [
             (index, device.cpu()[missing])
-            for index, host, device in _transfers(operations)
+            for index, host, device in _transfers(operations, self._pools)
             if (missing := ~self._known[index][host]).any()
         ]
         if not unknown:

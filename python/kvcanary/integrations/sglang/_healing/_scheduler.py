@@ -78,7 +78,7 @@ class SchedulerGuard:
         hooks.wrap(tree, "insert", self._insert)
         hooks.wrap(tree, "_evict_device_leaf", self._evict)
         hooks.wrap(tree, "reset", self._reset)
-        for index, cache in enumerate(checks.caches):
+        for index, cache in enumerate(checks.caches[checks.targets]):
             hooks.wrap(cache.pool, "move_kv_cache", functools.partial(self._move, index))
         if checks.states:
             hooks.wrap(runner, "_maybe_execute_deferred_mamba_cow_and_clear", self._place_states)
@@ -226,6 +226,7 @@ class SchedulerGuard:
             self._checks.join()
 
     def _after_launch(self, batch: Any) -> None:
+        self._checks.end_drafting()
         self._checks.send_audits()
         # For these, the scheduler changes its tables at every step.
         if self._speculates or batch.beam_tail is not None or len(self._checks.caches) > 1:

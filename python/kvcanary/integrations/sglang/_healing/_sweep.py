@@ -15,7 +15,6 @@ from kvcanary.engine._results import EngineViolation
 from kvcanary.integrations.sglang._healing._checks import Checks
 from kvcanary.integrations.sglang._healing._states import STATES
 
-_COMPONENTS = (ComponentType.FULL, ComponentType.SWA)
 _BYTES_PER_SLICE = {"cuda": 2**29, "cpu": 2**23}
 _NODES_PER_SLICE = 32
 _SECONDS_BETWEEN_ROUNDS = 10.0
@@ -27,6 +26,7 @@ class Sweep:
     def __init__(self, tree: Any, checks: Checks) -> None:
         self._core, self._checks, self._rank = tree.tree_core, checks, checks.rank
         groups = self._rank.groups
+        self._components = [ComponentType.SWA if group.window else ComponentType.FULL for group in groups]
         slot_bytes = sum(view[0].nbytes for group in groups for view in group.sources.values())
         self._slots_per_slice = max(_BYTES_PER_SLICE[self._rank.device.type] // slot_bytes, 1)
         views = [view for group in checks.states for view in group.views.values()]
@@ -109,7 +109,7 @@ class Sweep:
             whole = range(span.path_start, span.path_end)
             part = whole[start : start + room]
             for index, ranges in enumerate(positions):
-                slots = self._core.get_component_device_value(node, _COMPONENTS[index])
+                slots = self._core.get_component_device_value(node, self._components[index])
                 if part and slots is not None and len(slots) == len(whole):
                     self._swept.append((index, node, slots[start : start + room]))
                     ranges.append(part)

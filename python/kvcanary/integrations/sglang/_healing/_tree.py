@@ -11,7 +11,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
 from kvcanary.engine._groups import Block
 
-NODES = 2
+NODES = -1
 """The `pool` of a Block that is a node. The groups have 0 and 1, and states 3."""
 
 
