@@ -23,6 +23,8 @@ def _buffers(scheduler, group):
     if hasattr(pool, "swa_kv_pool"):
         pool = (pool.full_kv_pool, pool.swa_kv_pool)[group]
     pool = getattr(pool, "full_kv_pool", pool)
+    if getattr(pool, "k_scale_buffer", None):
+        return pool.v_scale_buffer + pool.k_scale_buffer
     buffers = pool.kv_buffer if hasattr(pool, "kv_buffer") else pool.v_buffer + pool.k_buffer
     return [buffer.view(pool.dtype) for buffer in buffers]
 

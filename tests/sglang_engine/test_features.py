@@ -105,6 +105,11 @@ def test_fp8(models):
     check(models["llama"], dtype="bfloat16", kv_cache_dtype="fp8_e5m2")
 
 
+def test_fp4_whose_block_scales_alone_are_damaged(models):
+    with torch.compiler.set_stance("force_eager"):
+        check(models["llama"], dtype="bfloat16", kv_cache_dtype="fp4_mx_block16")
+
+
 @pytest.mark.parametrize("kind", ["cache_salt", "extra_key", "lora_id"])
 def test_equal_tokens_with_other_kv_are_told_apart(models, kind):
     """The fault is a tree that forgets the difference, and so hands one user another's pages."""

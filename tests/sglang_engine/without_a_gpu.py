@@ -104,6 +104,9 @@ def stand_ins(options):
         values |= _HOST_TRANSFERS
     if "kv_cache_dtype" in options:  # SGLang refuses fp8 on a CPU, although its attention there converts it
         values[f"{_SERVER}.mem_cache.kv_cache_dtype.current_platform"] = mock.Mock(is_cpu=bool)
+    if options.get("kv_cache_dtype") == "fp4_mx_block16":
+        values[f"{_SERVER}.mem_cache.kv_cache_configurator.is_float4_e2m1fn_x2"] = lambda _: True
+        values[f"{_SERVER}.arg_groups.kv_cache_hook.handle_kv4_compatibility"] = lambda _: None
     with contextlib.ExitStack() as stack:
         for target, value in values.items():
             stack.enter_context(mock.patch(target, value, create=True))

@@ -85,6 +85,11 @@ def test_fp8(models):
     check(models["llama"], dtype="bfloat16", kv_cache_dtype="fp8")
 
 
+@only_gpu
+def test_a_scale_for_each_token_and_head(models):
+    check(models["llama"], dtype="bfloat16", kv_cache_dtype="int8_per_token_head")
+
+
 def test_layers_that_share_a_cache(models):
     started, _ = check(models["shared"], groups=(0, 1))
     assert started["layers"] == [0, 1]

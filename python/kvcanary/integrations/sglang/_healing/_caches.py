@@ -35,8 +35,8 @@ def _obstacle(pool: Any) -> str | None:
         return None
     if type(pool) is not MHATokenToKVPool:
         return f"a cache that a {type(pool).__name__} keeps"
-    if pool.is_quantized_kv_cache:
-        return "a cache with block scales"
+    if pool.is_quantized_kv_cache and (pool.k_scale_buffer is None or pool.native_k_scale_buffer is not None):
+        return f"a cache in {pool.quant_method.name} whose scales are not kept by slot"
     if pool.use_hnd or pool.kv_cache_layout != "nhd":
         return f"a cache in the layout {pool.kv_cache_layout}"
     return None
@@ -49,15 +49,24 @@ def _buffers(pool: Any, index: int) -> dict[str, Tensor]:
         buffers = {"kv": pool.kv_buffer[index]}
     else:
         buffers = {"k": pool.k_buffer[index], "v": pool.v_buffer[index]}
-    # Memory past the pool's size may be unmapped. The dtype decides where the Guard looks for NaN.
-    return {name: buffer[: pool.size + pool.page_size].view(pool.dtype) for name, buffer in buffers.items()}
+    dtype = pool.dtype  # it decides where the Guard looks for NaN
+    if type(pool) is MHATokenToKVPool and pool.is_quantized_kv_cache:
+        buffers |= {"k_scales": pool.k_scale_buffer[index], "v_scales": pool.v_scale_buffer[index]}
+        dtype = torch.uint8
+    # Memory past the pool's size may be unmapped.
+    return {name: buffer[: pool.size + pool.page_size].view(dtype) for name, buffer in buffers.items()}
 
 
 def _write_token(pool: Any, index: int, slot: int) -> None:
     """Through the call with which attention backends store their keys and values."""
+    buffers = _buffers(pool, index)
+    # A cache with block scales takes floats, and packs two in a byte.
+    dtype, packed = (torch.bfloat16, 2) if "k_scales" in buffers else (pool.dtype, 1)
     rows = [
-        torch.linspace(0.5, 2, buffer.shape[-1], device=buffer.device).to(pool.dtype).expand_as(buffer[:1])
-        for buffer in _buffers(pool, index).values()
+        torch.linspace(0.5, 2, packed * buffer.shape[-1], device=buffer.device)
+        .to(dtype)
+        .expand(1, buffer.shape[1], -1)
+        for buffer in list(buffers.values())[:2]
     ]
     slots = torch.tensor([slot], device=rows[0].device)
     keys, values = rows[0].contiguous(), rows[-1].contiguous()

@@ -4,6 +4,8 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._settings import Settings, read_settings
 from kvcanary.integrations.sglang._healing._health import hook_front_end
@@ -41,9 +43,11 @@ def _leaving_room(original: Callable[..., Any]) -> Callable[..., Any]:
             sizes = original(configurator, budget_bytes, **options)
             slots = sizes.max_total_num_tokens + (sizes.swa_max_total_num_tokens or 0)
             layers = configurator.model_config.num_hidden_layers
+            dtype = configurator.kv_cache_dtype
+            per_layer = _LEAST_BYTES_PER_LAYER * (3 if dtype == torch.float4_e2m1fn_x2 else 1)  # with scales
             records = max(
-                _RECORDS_SHARE[min(configurator.kv_cache_dtype.itemsize, 2)],
-                slots * (_LEAST_BYTES_PER_SLOT + _LEAST_BYTES_PER_LAYER * layers) / max(budget_bytes, 1),
+                _RECORDS_SHARE[min(dtype.itemsize, 2)],
+                slots * (_LEAST_BYTES_PER_SLOT + per_layer * layers) / max(budget_bytes, 1),
             )
             budget_bytes = int(budget_bytes / (1 + records + HISTORY_SHARE))
         return original(configurator, budget_bytes, **options)
