@@ -61,8 +61,9 @@ class RowScores {
     const RowScores& row;
     float units;  // in the peak's weight
 
-    KVC_HD uint64_t operator()(float logit) const {
-      return uint64_t(power_of_two(row.exponent(logit)) * units);
+    KVC_HD Mass operator()(float logit) const {
+      const float exponent = row.exponent(logit), weight = power_of_two(exponent) * units;
+      return {uint64_t(weight), uint64_t(weight * -finite_exponent(exponent))};
     }
   };
 
@@ -145,7 +146,7 @@ class RowScores {
       const int64_t count = truncation.keep_top_k;
       const Key* const keys = shortlisted(count);
       const Key floor = order.lowest_key(order.level(keys ? keys[count - 1] : search_.floor_for(count)));
-      raise_floor(keys ? floor : search_.edge(floor, count, ByCount{}, true));
+      raise_floor(keys ? floor : search_.edge(floor, count, ByCount{}, true).floor);
       if (truncation.top_p < 1) renormalise();
     }
     // min_p is relative to the peak, so renormalising does not move its edge, and it can narrow top_p's
@@ -161,10 +162,15 @@ class RowScores {
       // Without the allowance for top_p's own rounding, 0.3 of ten equal tokens would be four.
       const double share = truncation.top_p * (1 - double{FLT_EPSILON});
       const float units = float(uint64_t{1} << (62 - order.column_bits));
-      floor_ =
+      const Edge edge =
           search_.edge(floor_, uint64_t(share * weight_ * units) + 1, ByWeight{*this, units}, false, guess);
+      // The search has weighed all that it keeps, which spares a pass over the row.
+      floor_ = edge.floor;
+      weight_ = double(edge.kept.size) / units;
+      moment_ = -double(edge.kept.moment) / units;
+    } else if (floor_ > 0) {
+      renormalise();
     }
-    if (floor_ > 0) renormalise();
   }
 
   KVC_HD float logprob(Key key) const {

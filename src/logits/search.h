@@ -4,6 +4,8 @@
 // with a barrier before it touches the workspace, so calls may follow one another freely.
 #pragma once
 
+#include <type_traits>
+
 #include "logits/segment.h"
 
 namespace kvcanary::logits {
@@ -12,6 +14,7 @@ namespace kvcanary::logits {
 struct Workspace {
   static constexpr int kGroups = 32, kCells = kGroups * kGroups, kMostPicked = 128;
   alignas(16) uint64_t cells[kCells];  // a histogram, or keys
+  uint64_t moments[kCells];            // a second histogram
   uint64_t group_totals[kGroups];
   Key picked[kMostPicked];  // by a Shortlist
   uint32_t collected[2];
@@ -37,9 +40,19 @@ KVC_HD void sort_keys(Key* keys, uint32_t count) {
   Team::sync();
 }
 
+// Of some tokens. A search goes by the size, and only sums the moment.
+struct Mass {
+  uint64_t size, moment;
+};
+
 // Measures every token as 1.
 struct ByCount {
-  KVC_HD uint64_t operator()(float) const { return 1; }
+  KVC_HD Mass operator()(float) const { return {1, 0}; }
+};
+
+struct Edge {
+  Key floor;
+  Mass kept;  // of the tokens at or above it, unless it was found with ties
 };
 
 class Search {
@@ -72,7 +85,11 @@ class Search {
   // Each round narrows the range to one cell of a histogram. Measures are integers, so the order in which
   // lanes add them changes nothing.
   template <class Measure>
-  KVC_HD Key edge(Key floor, uint64_t goal, Measure measure, bool with_ties = false, Key guess = 0) const {
+  KVC_HD Edge edge(Key floor, uint64_t goal, Measure measure, bool with_ties = false, Key guess = 0) const {
+    constexpr bool kHasMoments = !std::is_same_v<Measure, ByCount>;
+    const uint64_t whole_goal = goal;
+    uint64_t moment = 0;  // this member's part of what lies above the range
+    bool is_reached = true;
     const Key precision = with_ties ? op_.order.keys_per_level() : 1;
     KeyRange range = {guess > floor ? guess : floor, ceiling_};
     while (range.high - floor >= precision) {
@@ -81,13 +98,18 @@ class Search {
       while ((range.high - range.low) >> shift >= Workspace::kCells) ++shift;
       Team::sync();
       for (int cell = Team::member(); cell < Workspace::kCells; cell += Team::size())
-        workspace_.cells[cell] = 0;
+        workspace_.cells[cell] = workspace_.moments[cell] = 0;
       Team::sync();
       for_tokens(range, [&](Key key, float logit) {
-        Team::add(&workspace_.cells[(range.high - key) >> shift], measure(logit));
+        const Mass mass = measure(logit);
+        Team::add(&workspace_.cells[(range.high - key) >> shift], mass.size);
+        if constexpr (kHasMoments) Team::add(&workspace_.moments[(range.high - key) >> shift], mass.moment);
       });
       const int cell = cell_that_reaches(goal);
-      if (cell < 0) {
+      for (int above = Team::member(); kHasMoments && above < cell; above += Team::size())
+        moment += workspace_.moments[above];
+      is_reached = cell < Workspace::kCells;
+      if (!is_reached) {
         if (range.low == floor) break;
         range = {floor, range.low - 1};
         continue;
@@ -97,7 +119,9 @@ class Search {
       if (range.high - range.low > reach) range.low = range.high - reach;
       floor = range.low;
     }
-    return floor & ~(precision - 1);
+    const Mass last = is_reached ? measure(op_.order.logit(floor)) : Mass{};
+    return {floor & ~(precision - 1),
+            {whole_goal - goal + last.size, kHasMoments ? team_total(moment) + last.moment : 0}};
   }
 
   // The `count` highest keys, highest first. They lie in the workspace, or in `room` if they are too many.
@@ -109,7 +133,7 @@ class Search {
     const Key floor = floor_for(count);
     uint32_t found = collect(floor, keys, capacity);
     if (found > capacity) {
-      collect(edge(floor, count, ByCount{}), keys, capacity);
+      collect(edge(floor, count, ByCount{}).floor, keys, capacity);
       found = count;
     }
     sort_keys(keys, found);
@@ -158,8 +182,8 @@ class Search {
 #endif
   }
 
-  // The first cell at which the histogram's running total reaches `goal`, or -1. Takes the cells before it
-  // off the goal.
+  // The first cell at which the histogram's running total reaches `goal`, or kCells. Takes the cells before
+  // it off the goal.
   KVC_HD int cell_that_reaches(uint64_t& goal) const {
     constexpr int kGroups = Workspace::kGroups;
     Team::sync();
@@ -173,10 +197,21 @@ class Search {
     Team::sync();
     int group = 0;
     while (group < kGroups && workspace_.group_totals[group] < goal) goal -= workspace_.group_totals[group++];
-    if (group == kGroups) return -1;
+    if (group == kGroups) return Workspace::kCells;
     int cell = group * kGroups;
     while (workspace_.cells[cell] < goal) goal -= workspace_.cells[cell++];
     return cell;
+  }
+
+  KVC_HD uint64_t team_total(uint64_t own) const {
+    uint64_t* const total = workspace_.group_totals;
+    own = Team::reduce(own, Sum{});
+    Team::sync();
+    if (Team::member() == 0) *total = 0;
+    Team::sync();
+    if (Team::lane() == 0) Team::add(total, own);
+    Team::sync();
+    return *total;
   }
 
   // How many keys are at or above `floor`. As many as fit go to `keys`, in any order.
