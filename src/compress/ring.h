@@ -79,22 +79,22 @@ class Ring {
       return;
     }
     const auto& table = params.req_to_token;
-    int32_t slots[kCount];
+    int32_t slots[kCount] = {};
     int64_t states[kCount];
-    for (int i = 0; i < kCount; ++i)
+    // A bad index reads the first cell. A condition on each load would make the second wait for the first.
+    for (int i = 0; i < kCount && rids_ > 0 && table.columns > 0; ++i)
       slots[i] =
-          has_row && positions[i] < table.columns ? table.data[rid * table.row_stride + positions[i]] : -1;
+          table.data[has_row & (positions[i] < table.columns) ? rid * table.row_stride + positions[i] : 0];
     for (int i = 0; i < kCount; ++i)
       states[i] = in_range(slots[i], params.num_slots) ? params.full_to_state[slots[i]] : -1;
     for (int i = 0; i < kCount; ++i) {
       const auto state = uint32_t(states[i]);
       // No more than `state`, since a ring is no longer than its page.
-      locs[i] = !has_row                                ? kBadRid
-                : positions[i] >= table.columns         ? kBadPosition
-                : !in_range(slots[i], params.num_slots) ? kBadSlot
-                : !in_range(states[i], int64_t{1} << 31)
-                    ? kBadState
-                    : int32_t(swa_page.quotient(state) * ring_.value + ring_.remainder(state));
+      locs[i] = int32_t(swa_page.quotient(state) * ring_.value + ring_.remainder(state));
+      if (!in_range(states[i], int64_t{1} << 31)) locs[i] = kBadState;
+      if (!in_range(slots[i], params.num_slots)) locs[i] = kBadSlot;
+      if (positions[i] >= table.columns) locs[i] = kBadPosition;
+      if (!has_row) locs[i] = kBadRid;
     }
   }
 
