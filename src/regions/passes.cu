@@ -13,19 +13,32 @@ constexpr int kItemThreads = 256, kItemWarps = kItemThreads / kWarp;
 // A thread has up to 128 bytes in flight, so a multiprocessor has up to 96 KiB, which hides a miss.
 constexpr int kItemBlocksPerMultiprocessor = 3;
 
+// A call is a chain of short kernels, so each is set up while the one before it runs.
+__device__ __forceinline__ void take_turn() {
+  wait_for_previous_kernel();
+  let_next_kernel_start();
+}
+
+Grid chained(dim3 blocks, unsigned threads) {
+  return {.blocks = blocks, .threads = threads, .starts_early = true};
+}
+
 template <class Pass>
 __global__ void __launch_bounds__(kTeamThreads, 1) team_kernel(const __grid_constant__ Pass pass) {
+  take_turn();
   pass();
 }
 
 template <class Pass>
 __global__ void __launch_bounds__(kTeamThreads, 1)
     teams_kernel(const __grid_constant__ Several<Pass> several) {
+  take_turn();
   several.passes[blockIdx.x]();
 }
 
 template <class Pass>
 __device__ __forceinline__ void share_items(const Pass& pass, int64_t* compared) {
+  take_turn();
   const int64_t count = pass.count();
   int64_t bytes = 0;
   for (int64_t item = grid_thread() / kWarp; item < count; item += grid_threads() / kWarp)
@@ -53,12 +66,12 @@ unsigned item_blocks(Cuda cuda, int64_t expected) {
 
 template <class Pass>
 void run_team(Cuda cuda, const Pass& pass) {
-  launch<team_kernel<Pass>>(cuda, {1, kTeamThreads}, pass);
+  launch<team_kernel<Pass>>(cuda, chained(1, kTeamThreads), pass);
 }
 
 template <class Pass>
 void run_items(Cuda cuda, const Pass& pass, int64_t expected, int64_t* compared) {
-  launch<items_kernel<Pass>>(cuda, {item_blocks(cuda, expected), kItemThreads}, pass, compared);
+  launch<items_kernel<Pass>>(cuda, chained(item_blocks(cuda, expected), kItemThreads), pass, compared);
 }
 
 // One pass alone has a quarter of the arguments to send, at addresses that the compiler knows.
@@ -66,7 +79,7 @@ template <class Pass>
 void run_teams(Cuda cuda, const Several<Pass>& several) {
   static_assert(sizeof(several) <= 4096);
   if (several.count == 1) return run_team(cuda, several.passes[0]);
-  launch<teams_kernel<Pass>>(cuda, {unsigned(several.count), kTeamThreads}, several);
+  launch<teams_kernel<Pass>>(cuda, chained(several.count, kTeamThreads), several);
 }
 
 template <class Pass>
@@ -76,7 +89,7 @@ void run_all_items(Cuda cuda, const Several<Pass>& several) {
   int64_t expected = 0;
   for (int nth = 0; nth < several.count; ++nth) expected += several.passes[nth].expected();
   const dim3 blocks(ceil_div<unsigned>(item_blocks(cuda, expected), several.count), several.count);
-  launch<all_items_kernel<Pass>>(cuda, {blocks, kItemThreads}, several);
+  launch<all_items_kernel<Pass>>(cuda, chained(blocks, kItemThreads), several);
 }
 
 template void run_items(Cuda, const HashSealed&, int64_t, int64_t*);
