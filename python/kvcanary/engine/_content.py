@@ -15,6 +15,7 @@ from kvcanary.engine._proof import bits
 from kvcanary.guard._results import Violation
 
 _SHORTEST_TELLING_ROW = 16  # bytes. A shorter one, such as a scale, may be zero or another's by chance
+_MOST_SLOTS_WITH_A_BIT = 8  # the search is most of a look's time, and more are an overwritten stretch
 _PROBES = 4
 _MOST_CANDIDATES = 16
 
@@ -45,8 +46,8 @@ def _slot_with(row: Bytes, view: Tensor, other_than: int) -> int | None:
     return next((slot for slot in equal if slot != other_than), None)
 
 
-def read_content(group: LayerGroup, violation: Violation) -> Content:
-    """For a violation whose only reason is BYTES."""
+def read_content(group: LayerGroup, violation: Violation, changed_slots: int) -> Content:
+    """For a violation whose only reason is BYTES. `changed_slots` are those of its block."""
     slot, expected, found = violation.slot, violation.expected, violation.found
     assert slot is not None
     assert expected is not None
@@ -61,7 +62,8 @@ def read_content(group: LayerGroup, violation: Violation) -> Content:
     is_telling = len(rows[source]) >= _SHORTEST_TELLING_ROW
     if is_telling and not any(rows[each].any() for each in changed):
         return Content("zeros")
-    if len(changed) == 1 and (flipped := digests.flipped_bit(source, expected, found)) is not None:
+    may_be_a_bit = len(changed) == 1 and changed_slots <= _MOST_SLOTS_WITH_A_BIT
+    if may_be_a_bit and (flipped := digests.flipped_bit(source, expected, found)) is not None:
         byte, bit = divmod(flipped, 8)
         return Content("one_bit", Bit(names[source], slot, byte, bit, int(rows[source][byte]) >> bit & 1))
     if is_telling and (other := _slot_with(rows[source], views[source], slot)) is not None:

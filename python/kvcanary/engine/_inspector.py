@@ -55,25 +55,27 @@ class Inspector:
             if violation.reasons in (Reason.BYTES, Reason.NON_FINITE):
                 changed.setdefault(block, []).append(violation)
         try:
-            evidence |= self._explain({block: _most_telling(found) for block, found in changed.items()})
+            evidence |= self._explain(changed)
         except Exception as error:  # such as a device with no memory to spare. Healing does without
             self._failures([repr(error)], False)
         return evidence
 
-    def _explain(self, chosen: dict[Block | None, Violation]) -> dict[Block | None, Evidence]:
+    def _explain(self, changed: dict[Block | None, list[Violation]]) -> dict[Block | None, Evidence]:
+        chosen = {block: _most_telling(found) for block, found in changed.items()}
         keys = {block: _identity(violation) for block, violation in chosen.items()}
         new = [block for block, key in keys.items() if key not in self._known]
         origins = self.arrivals.origins([chosen[block] for block in new])
         for count, (block, origin) in enumerate(zip(new, origins, strict=True)):
-            content = self._read(chosen[block]) if count < BLOCKS_READ_PER_REPORT else None
+            slots = len({violation.slot for violation in changed[block]})
+            content = self._read(chosen[block], slots) if count < BLOCKS_READ_PER_REPORT else None
             self._known[keys[block]] = self._place._replace(origin=origin, content=content)
         evidence = {block: self._known[key] for block, key in keys.items()}
         while len(self._known) > _REMEMBERED:
             self._known.popitem(last=False)
         return evidence
 
-    def _read(self, violation: Violation) -> Content | None:
+    def _read(self, violation: Violation, changed_slots: int) -> Content | None:
         if violation.reasons != Reason.BYTES or not self._budget.has_time():
             return None
         with self._budget.spending():
-            return read_content(self._group, violation)
+            return read_content(self._group, violation, changed_slots)

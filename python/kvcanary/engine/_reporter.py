@@ -83,6 +83,10 @@ class Reporter:
         """A present Guard's step as a check. 0 means that nothing is known."""
         return step and step + self._earlier_steps
 
+    def _with_checks(self, found: Violation) -> Violation:
+        date = found.last_good_step and self._as_check(found.last_good_step)
+        return replace(found, step=self._as_check(found.step), last_good_step=date)
+
     def _name(self, step: int, request: int | None) -> str | None:
         request_ids = self.names.get(step)
         return None if request_ids is None or request is None else request_ids[request]
@@ -91,9 +95,7 @@ class Reporter:
         """They may be of a later step, which has run while this one's tokens were on their way."""
         group, added = self._groups[index], []
         layers: dict[tuple[str, ...], tuple[int, ...]] = {}  # a flood has the same sources over and over
-        for found in violations:
-            date = found.last_good_step and self._as_check(found.last_good_step)
-            violation = replace(found, step=self._as_check(found.step), last_good_step=date)
+        for violation in map(self._with_checks, violations) if self._earlier_steps else violations:
             if self._twins and self._twins.explain(violation):
                 self._harmless.add((index, violation.step, violation.request, violation.position))
                 self._counted["violations_found"] += violation.count  # so that it is no gain
