@@ -55,7 +55,9 @@ class RankWeights:
         device = self._seal._device
         self._place, self.nbytes = place_of(device, 0), self._seal.nbytes
         self._beside = SideStream(device)
-        self.has_slept = False
+        self._has_slept = False
+        self.are_discarded = False
+        """A sleep has dropped their bytes, and neither an update nor a forward has come since."""
         self._damaged: set[str] = set()
         self._untold: list[str] = []
 
@@ -70,7 +72,7 @@ class RankWeights:
         Each check covers all scales, so no request starts on one that has changed.
         """
         self._forwards += 1
-        if self._seal is None or self.has_slept or (self._forwards % self._stride and not has_arrivals):
+        if self._seal is None or self._has_slept or (self._forwards % self._stride and not has_arrivals):
             return
         with self._beside:
             self._seal.check()
@@ -80,32 +82,36 @@ class RankWeights:
         self._beside.join()
         if self._seal is None:
             self._seal = self._new_seal()
-            self.has_slept = False
-        elif self.has_slept:
+            self._has_slept = self.are_discarded = False
+        elif self._has_slept:
+            self.are_discarded = False
             self.wake_up()
 
-    def sleep(self) -> None:
+    def sleep(self, *, discards: bool = False) -> None:
         """Their memory may be unmapped from now on. The next forward shows that all of it is back."""
-        self.has_slept = True
+        self._has_slept = True
+        self.are_discarded |= discards
 
     def wake_up(self) -> None:
-        """For an engine that says when all of their memory is back, with the bytes that it had."""
-        if self._seal is not None and self.has_slept:
+        """When all their memory is back. It audits now, or an update before the next forward would seal damage in."""
+        if self.are_discarded:
+            return
+        if self._seal is not None and self._has_slept:
             self._seal.audit()
             self._note(self._seal.drain())
-        self.has_slept = False
+        self._has_slept = False
 
     def unseal(self) -> None:
         """Before anything that may change them on purpose. They are sealed again after the next forward."""
-        seal, self._seal = self._seal, None
-        if seal is not None and not self.has_slept:
+        seal, self._seal, self.are_discarded = self._seal, None, False
+        if seal is not None and not self._has_slept:
             seal.audit()  # or the new seal would take earlier damage as right
             self._note(seal.drain())
 
     def news(self) -> BadWeights | None:
         """The tensors that have been found changed since the last call. On any thread."""
-        if (seal := self._seal) is not None and (violations := seal.poll()):
-            self._note(violations)
+        if (seal := self._seal) is not None and seal._has_news():
+            self._note(seal.poll())
         if not self._untold:
             return None
         names = [self._untold.pop(0) for _ in range(len(self._untold))]

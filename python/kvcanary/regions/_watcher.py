@@ -49,6 +49,11 @@ class Watcher:
     def _decode(self, entries: list[Entry]) -> list[Violation]:
         raise NotImplementedError
 
+    def _has_news(self) -> bool:
+        """Whether `poll` would return any, in a fraction of its time."""
+        self._native.take(entries := self._inbox.entries)
+        return bool(entries)
+
     def _poll(self, *, last: bool) -> list[Violation]:
         self._native.take(self._inbox.entries)
         return self._inbox.deliver(self._decode, last=last)

@@ -43,30 +43,22 @@ def seal_weights(worker: Any, settings: Settings) -> Sealed:
 
 
 def follow_weights(worker: Any, weights: RankWeights, hooks: Hooks, fuse: Fuse) -> None:
-    keeps_bytes = True
-
     def update(original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         fuse.run(weights.unseal)
         return original(*args, **kwargs)
 
     def sleep(original: Callable[..., Any], level: int = 1) -> Any:
-        nonlocal keeps_bytes
-        # What an earlier sleep has discarded may not have been replaced yet.
-        keeps_bytes = level == 1 and (keeps_bytes or not weights.has_slept)
-        fuse.run(weights.sleep)
+        fuse.run(weights.sleep, discards=level != 1)
         return original(level)
 
     def discard(original: Callable[..., Any], tags: tuple[str, ...]) -> Any:
-        nonlocal keeps_bytes
         if "weights" in tags:
-            keeps_bytes = False
-            fuse.run(weights.sleep)
+            fuse.run(weights.sleep, discards=True)
         return original(tags)
 
     def wake_up(original: Callable[..., Any], tags: list[str] | None = None) -> Any:
-        """The audit is now, so that an update that comes before the next forward cannot seal damage in."""
         result = original(tags)
-        if keeps_bytes and (tags is None or "weights" in tags):
+        if tags is None or "weights" in tags:
             fuse.run(weights.wake_up)
         return result
 

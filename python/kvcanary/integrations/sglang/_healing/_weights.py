@@ -50,8 +50,6 @@ class WeightUpdates:
         self, updater: Any, weights: RankWeights, in_turn: Callable[[], AbstractContextManager[None]]
     ) -> None:
         self._updater, self._weights, self._in_turn = updater, weights, in_turn
-        self._awaits_update = False
-        """Sleep has discarded their bytes."""
 
     def hook(self, fuse: Fuse) -> None:
         def update(original: Original, order: Any) -> Any:
@@ -79,23 +77,19 @@ class WeightUpdates:
         """
         if self._updater._session is not None or self._are_released():
             return False
-        return not (self._awaits_update and all(map(is_health_check_generate_req, batch.reqs)))
+        return not (self._weights.are_discarded and all(map(is_health_check_generate_req, batch.reqs)))
 
     def _are_released(self) -> bool:
         return GPU_MEMORY_TYPE_WEIGHTS in self._updater.offload_tags
 
     def _unseal(self) -> None:
-        self._awaits_update = False
         with self._in_turn():
             self._weights.unseal()
 
     def _sleep(self) -> None:
         unmaps = self._updater.memory_saver_adapter.enabled
-        self._awaits_update |= unmaps and not get_exec().features.enable_weights_cpu_backup
-        self._weights.sleep()
+        self._weights.sleep(discards=unmaps and not get_exec().features.enable_weights_cpu_backup)
 
     def _wake_up(self) -> None:
-        """The audit is now, so that an update that comes before the next forward cannot seal damage in."""
-        if not self._awaits_update:
-            with self._in_turn():
-                self._weights.wake_up()
+        with self._in_turn():
+            self._weights.wake_up()
