@@ -188,6 +188,7 @@ class Engine:
     def _end(self, rid, reason):
         answer = self._owed.pop(rid)
         answer.ended, answer.failed = True, reason.get("status_code") == 500
+        answer.error = reason.get("message", "")
         answer.aborted = reason["type"] == "abort" and not answer.failed
 
     def generate(self, prompts, new_tokens, *, stop_token=None, each_turn=None, extras=None, **sampling):

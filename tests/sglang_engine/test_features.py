@@ -106,8 +106,10 @@ def test_fp8(models):
 
 
 def test_fp4_whose_block_scales_alone_are_damaged(models):
+    """Triton's attention takes new tokens' KV unrounded, so with it a recomputed prefix gives other tokens."""
+    options = {"attention_backend": "torch_native", "disable_decode_cuda_graph": True}
     with torch.compiler.set_stance("force_eager"):
-        check(models["llama"], dtype="bfloat16", kv_cache_dtype="fp4_mx_block16")
+        check(models["llama"], dtype="bfloat16", kv_cache_dtype="fp4_mx_block16", **options)
 
 
 @pytest.mark.parametrize("kind", ["cache_salt", "extra_key", "lora_id"])

@@ -95,7 +95,7 @@ def soak(engine, questions, fault_rate, steps=STEPS, seed=1, damage=damage_page)
                 del waiting[name]
                 outcome = "right" if answer.tokens == right else "wrong"
                 outcome = "failed" if answer.failed else "aborted" if answer.aborted else outcome
-                seen[outcome] += 1
+                seen["out of memory" if answer.error.startswith("Out of memory") else outcome] += 1
                 if outcome == "wrong":
                     print(name, answer.tokens, "instead of", right)
         if waiting and pick.random() < 0.03:
@@ -140,8 +140,12 @@ def test_healthy_traffic_with_a_drafter_raises_no_alarm(models, questions, branc
     options = OPTIONS | drafter(models["llama"], branches) | {"page_size": page_size}
     with Engine(models["llama"], "heal", sweeps=True, **options) as engine:
         seen, stats = soak(engine, questions, 0, steps=STEPS // 2), engine.stats()
-    assert set(seen) == {"right", "aborted"}
-    assert (stats.violations_found, stats.faults) == (0, 0)
+    print(dict(seen), stats)
+    assert set(seen) - {"out of memory"} == {
+        "right",
+        "aborted",
+    }  # each branch of a tree takes pages of its own
+    assert (stats.violations_found, stats.requests_failed, stats.faults) == (0, 0, 0)
     assert stats.hits_audited > 0
 
 

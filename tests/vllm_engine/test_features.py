@@ -87,7 +87,7 @@ def test_fp8(models):
 
 @only_gpu
 def test_a_scale_for_each_token_and_head(models):
-    check(models["llama"], dtype="bfloat16", kv_cache_dtype="int8_per_token_head")
+    check(models["wide"], dtype="bfloat16", kv_cache_dtype="int8_per_token_head")
 
 
 def test_layers_that_share_a_cache(models):

@@ -121,7 +121,7 @@ class RankStates:
         """Once the step has its verdict."""
         found = lengths.values[: len(self._guards) * len(request_ids)].tolist()
         self._idle.append(lengths)
-        violations = [guard.poll() for guard in self._guards]
+        violations = [guard.poll() if guard._has_news() else [] for guard in self._guards]
         if max(found, default=-1) < 0 and not any(violations):
             return None
         report = Report(number)

@@ -172,7 +172,8 @@ class SchedulerGuard:
     def _send_audits(self, *, are_exits: bool = True) -> None:
         if self._exits.unsent:
             self._checks += 1
-            self.findings.count({"exits_audited": len(self._exits.unsent) * are_exits})
+            if are_exits:
+                self.findings.count({"exits_audited": len(self._exits.unsent)})
             self._exits.send(self._checks, self._last_forward)
 
     def _send_digests(self, subject: Prefix | Load, then: Callable[[Report], None]) -> None:

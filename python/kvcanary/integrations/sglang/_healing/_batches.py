@@ -15,6 +15,7 @@ from kvcanary.integrations.sglang._healing._caches import Cache
 from kvcanary.integrations.sglang._healing._support import HISTORY_SHARE
 
 _LEAST_HISTORY = 1024
+_identity = functools.lru_cache(maxsize=256, typed=True)(identity)  # it is asked for at every audit
 
 
 def _parents(first_children: Tensor, next_siblings: Tensor) -> Tensor:
@@ -78,7 +79,7 @@ class Batches:
     def identity_of(self, request: Any) -> int:
         """It draws the distinctions that the radix tree draws."""
         salt = (request.extra_key, request.cache_salt or None)
-        return identity(adapter=request.lora_id, salt=salt, weights=self.flushes)
+        return _identity(adapter=request.lora_id, salt=salt, weights=self.flushes)
 
     def admit(self, requests: Sequence[Any]) -> None:
         width = self._history.shape[1]

@@ -140,10 +140,10 @@ class Checks:
             Holding(leader, self.prefix(leader, row), leader.kv.cache_protected_len) for row in rows
         ]
 
-    def begin(self, batch: Any, inputs: Any, arrivals: Sequence[Any]) -> None:
+    def begin(self, batch: Any, inputs: Any, arrivals: Sequence[tuple[Any, int]]) -> None:
         self.join()
         if arrivals:
-            self.batches.admit(arrivals)
+            self.batches.admit([request for request, _ in arrivals])
         self._described = self.batches.names(batch), self.batches.describe(inputs), None
         self._weights = self.rank.weights if self.updates and self.updates.are_checked_in(batch) else None
         if self._weights:

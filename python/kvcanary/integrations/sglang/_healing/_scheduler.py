@@ -47,7 +47,7 @@ class SchedulerGuard:
         self._fuse, self._is_off, self._holds = Fuse(mode), False, mode != "log"
         self.findings = Findings(lambda _: None)
         self._supervisor = Supervisor(mode, self.findings, events)
-        tree, retirer, hooks = scheduler.tree_cache, scheduler.request_retirer, Hooks()
+        tree, retirer, hooks = scheduler.tree_cache, scheduler.request_retirer, Hooks(for_good=True)
         self._requests, self._sweep = Requests(scheduler), Sweep(tree, checks)
         hicache = HiCache(tree, checks, hooks, self._fuse) if tree.cache_controller is not None else None
         self._healer = Healer(self._supervisor, checks, self._requests, Tree(tree), self._sweep, hicache)
@@ -98,7 +98,7 @@ class SchedulerGuard:
     def _forward(self, original: Original, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if self._launching is None:
             return original(inputs, *args, **kwargs)
-        self._fuse.run(self._checks.begin, self._launching, inputs, [each for each, _ in self._arrivals])
+        self._fuse.run(self._checks.begin, self._launching, inputs, self._arrivals)
         output = original(inputs, *args, **kwargs)
         self._fuse.run(self._after_forward, inputs, output)
         return output
@@ -138,7 +138,8 @@ class SchedulerGuard:
         original()
 
     def _stream(self, original: Original, requests: Sequence[Any], *args: Any, **kwargs: Any) -> Any:
-        self._fuse.run(self._hold, [request for request in requests if request.finished_reason is not None])
+        if ending := [request for request in requests if request.finished_reason is not None]:
+            self._fuse.run(self._hold, ending)
         if self._requests.held:
             requests = [request for request in requests if not self._requests.is_held(request)]
         return original(requests, *args, **kwargs)
@@ -226,22 +227,21 @@ class SchedulerGuard:
             self._checks.join()
 
     def _after_launch(self, batch: Any) -> None:
-        self._checks.end_drafting()
+        if self._speculates:
+            self._checks.end_drafting()
         self._checks.send_audits()
         # For these, the scheduler changes its tables at every step.
         if self._speculates or batch.beam_tail is not None or len(self._checks.caches) > 1:
             self._checks.fence()
 
     def _after_processing(self, batch: Any) -> None:
-        step = self._launches.popleft().step
-        self._supervisor.sent(
-            [each.rid for each in batch.reqs if self._runs(each) and each is not batch.chunked_req],
-            step,
-        )
+        running, unfinished = self._running.get, batch.chunked_req
+        names = [each.rid for each in batch.reqs if running(each.rid) is each is not unfinished]
+        self._supervisor.sent(names, self._launches.popleft().step)
         self._checks.send_audits()
 
     def _hold(self, requests: Sequence[Any]) -> None:
-        if not (requests and self._holds and self._processing):
+        if not (self._holds and self._processing):
             return
         batch, result = self._processing
         for request in requests:
