@@ -1,5 +1,7 @@
 #include "regions.h"
 
+#include "engine/calls.h"
+
 namespace kvcanary::bindings {
 
 NamedViews::NamedViews(const py::dict& named) {
@@ -15,7 +17,27 @@ NamedViews::NamedViews(const py::dict& named) {
   place = call.place();
 }
 
+namespace {
+
+void add_head_digests(const py::dict& named, int64_t shard, py::handle slots_object, py::handle out) {
+  const NamedViews group(named);
+  Call call(group.place, "the sources");
+  const Tensor listed = call.tensor(slots_object, "slots");
+  const int64_t* const slots = listed.vector<const int64_t>();
+  auto* const digests = call.tensor(out, "out").vector<uint64_t>(listed.size(0));
+  for (size_t number = 0; number < group.sources.size(); ++number) {
+    const Source& source = group.sources[number];
+    call.run([&](const Device& device) {
+      return engine::add_head_digests(source, number, shard * source.shape[0], slots, listed.size(0), digests,
+                                      device);
+    });
+  }
+}
+
+}  // namespace
+
 void bind_regions(py::module_& module) {
+  module.def("add_head_digests", add_head_digests);
   // Equal for as long as no tensor's memory moves.
   module.def("addresses", [](const py::list& tensors) {
     std::vector<const void*> addresses;

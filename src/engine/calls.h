@@ -25,6 +25,13 @@ struct LogitRows {
 // Gives each of a row's kMarksPerRow parts a byte of Marks, in host memory (for CUDA, pinned and mapped).
 KVCANARY_API Status mark_logits(const LogitRows& logits, uint8_t* marks, const Device& device);
 
+// Adds to each of `digests` that of a slot's heads, which are the source's first axis. `number` is the
+// source's among its group's, and `first_head` counts in the whole model. docs/records.md has the sum, under
+// "A manifest".
+KVCANARY_API Status add_head_digests(const Source& source, int64_t number, int64_t first_head,
+                                     const int64_t* slots, int64_t count, uint64_t* digests,
+                                     const Device& device);
+
 // What one forward does with one StateGuard's slots. StateAccess in engine/_states.py has the fields.
 struct StateAccess {
   StateGuard* guard;

@@ -110,6 +110,14 @@ KVC_HD uint64_t gather_word(const View& view, const char* start, int64_t byte) {
   return word;
 }
 
+// The same, in the largest units that its alignment allows.
+KVC_HD uint64_t word_at(const View& view, const char* start, int64_t byte) {
+  const uintptr_t alignment = reinterpret_cast<uintptr_t>(start) | uintptr_t(view.granule);
+  return alignment % 8 == 0   ? gather_word<uint64_t>(view, start, byte)
+         : alignment % 2 == 0 ? gather_word<uint16_t>(view, start, byte)
+                              : gather_word<uint8_t>(view, start, byte);
+}
+
 // One squad. `start` is the view's `data`, or the same place in another slot.
 KVC_HD Sums sum_pieces(const View& view, const char* start, const Pieces& pieces) {
   const auto address = reinterpret_cast<uintptr_t>(start);
@@ -117,14 +125,10 @@ KVC_HD Sums sum_pieces(const View& view, const char* start, const Pieces& pieces
   const bool packed = view.ndim == 0 && (Team::kLanes == 1 || address % 16 == 0);
   const int64_t fast = packed ? pieces.count - (last_bytes < kPieceBytes) : 0;
   Sums sums = sum_packed(start, {pieces.first, pieces.stride, fast});
-  const uintptr_t alignment = address | uintptr_t(view.granule);
   for (int64_t nth = fast; nth < pieces.count; ++nth) {
     const int64_t first = pieces.byte_of(nth), end = std::min(first + kPieceBytes, view.bytes);
-    for (int64_t byte = first + 8 * Team::lane(); byte < end; byte += 8 * Team::kLanes) {
-      sums.add(byte / 8, alignment % 8 == 0   ? gather_word<uint64_t>(view, start, byte)
-                         : alignment % 2 == 0 ? gather_word<uint16_t>(view, start, byte)
-                                              : gather_word<uint8_t>(view, start, byte));
-    }
+    for (int64_t byte = first + 8 * Team::lane(); byte < end; byte += 8 * Team::kLanes)
+      sums.add(byte / 8, word_at(view, start, byte));
   }
   return {squad_sum(sums.digest), Team::reduce(sums.bits, [](uint64_t a, uint64_t b) { return a | b; }),
           (pieces.count - 1) * kPieceBytes + last_bytes};

@@ -83,7 +83,8 @@ def test_the_library_exports_its_api_and_nothing_else(prefix):
         "nm", "--dynamic", "--defined-only", "--demangle", prefix / "lib/libkvcanary.so"
     ).splitlines()
     for_the_binding = [
-        f"engine::{name}" for name in ("byte_dates", "mark_logits", "record_states", "verify_states")
+        f"engine::{name}"
+        for name in ("add_head_digests", "byte_dates", "mark_logits", "record_states", "verify_states")
     ]
     assert sorted(line.split(maxsplit=2)[2].partition("(")[0] for line in symbols) == sorted(
         f"kvcanary::{name}" for name in declared + for_the_binding

@@ -134,14 +134,21 @@ def test_damage_between_the_servers_is_healed_and_either_may_be_without_kvcanary
     assert (event["position"], event["origin"], len(decode.events("healed"))) == (2 * PAGE, "transferred", 1)
 
 
-def test_each_rank_checks_its_heads_and_another_split_is_unverified(server):
+def test_each_rank_checks_its_heads_however_the_other_server_splits_them(server):
+    def blamed_ranks(prefill, decode):
+        before = len(decode.events("damage"))
+        assert hand_over(prefill, decode, LONGER) == right
+        assert len(decode.events("damage")) == before
+        assert hand_over(prefill, decode, LONGER, damaged=True) == right
+        decode.wait_for_unverified(0)
+        return [each["rank"] for each in decode.events("damage")[before:]]
+
     with server("heal", "kv_producer", 2) as prefill:
         with server("off", "kv_consumer") as unguarded:
             right = right_unless_damaged(prefill, unguarded)
+        with server("heal", "kv_consumer") as one_rank:
+            assert blamed_ranks(prefill, one_rank) == [0]
         with server("heal", "kv_consumer", 2) as decode:
-            assert hand_over(prefill, decode, LONGER) == right
-            assert hand_over(prefill, decode, LONGER, damaged=True) == right
+            assert blamed_ranks(prefill, decode) == [1]
             with server("heal", "kv_producer") as one_rank:
-                assert hand_over(one_rank, decode, LONGER) == right
-            decode.wait_for_unverified(PAGES)
-    assert [each["rank"] for each in decode.events("damage")] == [1]
+                assert blamed_ranks(one_rank, decode) == [0, 1]

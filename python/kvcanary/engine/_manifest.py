@@ -2,6 +2,7 @@
 
 import base64
 import hashlib
+import math
 import struct
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -10,7 +11,7 @@ import numpy as np
 
 from kvcanary.engine._run_digests import count_runs
 
-_VERSION = 1
+_VERSION = 2
 _HEADER = struct.Struct("<III16s16s")  # version, ranks, positions, layout, tokens
 _CHECKSUM_BYTES = 16
 _MOST_RANKS = 256
@@ -48,16 +49,27 @@ class Manifest(NamedTuple):
     def compare(self, arrived: np.ndarray, heads: int) -> tuple[np.ndarray, np.ndarray]:
         """For each of the receiver's digests, whether it could be compared, and whether it differs.
 
-        Where ranks outnumber the model's KV `heads`, several hold the same, and any of them may have sent it.
+        Each side sums its ranks' digests up to the shards of the model's KV `heads` that both sides have whole.
+        Where ranks outnumber the heads, several hold the same, and any of them may have sent it.
         """
-        shards = min(heads, len(self.digests), len(arrived))
-        compared, differs = np.zeros(arrived.shape, bool), np.zeros(arrived.shape, bool)
-        shard_of_sender = np.arange(len(self.digests)) * shards // len(self.digests)
-        for rank, own in enumerate(arrived):
-            sent = self.digests[shard_of_sender == rank * shards // len(arrived)]
-            compared[rank] = sent.all(0) & (own != 0)
-            differs[rank] = compared[rank] & (sent != own).all(0)
-        return compared, differs
+        counts = min(heads, len(self.digests)), min(heads, len(arrived))
+        if len(self.digests) % counts[0]:
+            return np.zeros(arrived.shape, bool), np.zeros(arrived.shape, bool)
+        shards = math.gcd(*counts)
+        # By shard, part of it, and replica.
+        sent, own = (
+            each.reshape(shards, count // shards, -1, *each.shape[1:])
+            for each, count in zip((self.digests, arrived), counts, strict=True)
+        )
+        is_known = sent.all((1, 2), keepdims=True)
+        if sent.shape[1] > 1:  # nobody knows which replica of each part was taken
+            is_known &= (sent == sent[:, :, :1]).all((1, 2), keepdims=True)
+        compared = is_known & own.all(1, keepdims=True)
+        differs = compared & (sent.sum(1)[:, :, None] != own.sum(1)[:, None]).all(1, keepdims=True)
+        by_rank = [
+            np.broadcast_to(each, own.shape).reshape(arrived.shape).copy() for each in (compared, differs)
+        ]
+        return by_rank[0], by_rank[1]
 
 
 def decode(text: object, transfer: bytes, *, layout: bytes, groups: int, length: int) -> Manifest | None:

@@ -98,10 +98,10 @@ class RankGuard:
         """Room for so many slots' records, in a form that only this group's Guard can take back."""
         return torch.empty(count, self.guards[index]._format.row_words, dtype=torch.int64, device=device)
 
-    def records(self, index: int, slots: torch.Tensor, *, as_exported: bool = False) -> torch.Tensor:
-        """It never waits. Only `as_exported`, a form that any Guard of this shape can compare, may it hash bytes."""
+    def records(self, index: int, slots: torch.Tensor) -> torch.Tensor:
+        """It never waits, and hashes nothing."""
         rows = self.new_records(index, len(slots), self.device)
-        self.guards[index]._native.gather(slots.to(self.device), False, not as_exported, rows)
+        self.guards[index]._native.gather(slots.to(self.device), False, True, rows)
         return rows
 
     def restore_records(

@@ -1,10 +1,12 @@
 """One word for each run of 16 positions, for channels too narrow for records. docs/records.md defines it."""
 
 import hashlib
+import json
 
 import numpy as np
 import torch
 
+from kvcanary import _native
 from kvcanary.engine._prefixes import Load, Prefix, slots_of
 from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._report import Report
@@ -12,28 +14,36 @@ from kvcanary.engine._to_host import Milestone
 from kvcanary.engine._upload import upload
 
 RUN = 16
-_SLOTS_AT_ONCE = 16384
-_POSITION_AND_KV = slice(1, 4, 2)
 
 
 def count_runs(length: int) -> int:
     return -(-length // RUN)
 
 
-def layout_of(rank: RankGuard) -> bytes:
-    """Equal for two ranks whose digests can be compared."""
-    return hashlib.sha256(b"".join(guard._format._fingerprint for guard in rank.guards)).digest()[:16]
+def layout_of(rank: RankGuard, shards: int) -> bytes:
+    """Equal for two engines whose digests can be compared. The heads are split into so many `shards`."""
+    groups = [
+        [
+            [name, str(view.dtype), shards * view.shape[2], *view.shape[3:]]
+            for name, view in group.sources.items()
+        ]
+        for group in rank.groups
+    ]
+    return hashlib.sha256(json.dumps(groups, separators=(",", ":")).encode()).digest()[:16]
 
 
 class RunDigests:
-    """Of a prefix as it was recorded, or of a load as it has arrived, which is adopted for that. It never waits."""
+    """Of a prefix, or of a load, which is also adopted. It never waits.
 
-    def __init__(self, rank: RankGuard, subject: Prefix | Load) -> None:
+    Axis 2 of each source is its heads, of which this rank holds the `shard`-th part.
+    """
+
+    def __init__(self, rank: RankGuard, subject: Prefix | Load, shard: int) -> None:
         self._rank, self._step = rank.rank, rank.steps
         self._adoption = rank.adopt(subject) if isinstance(subject, Load) else None
         prefix, start = (subject.prefix, subject.start) if isinstance(subject, Load) else (subject, 0)
         self._length = prefix.length
-        self._words = [self._fetch(rank, index, prefix, start) for index in range(len(rank.groups))]
+        self._words = [self._fetch(rank, index, prefix, start, shard) for index in range(len(rank.groups))]
         self._fetched = Milestone(rank.device)
 
     def report(self) -> Report:
@@ -44,27 +54,23 @@ class RunDigests:
         return report
 
     @staticmethod
-    def _fetch(rank: RankGuard, index: int, prefix: Prefix, start: int) -> torch.Tensor:
-        """The position and `kv` of the prefix's last slots, on their way to the host."""
+    def _fetch(rank: RankGuard, index: int, prefix: Prefix, start: int, shard: int) -> torch.Tensor:
+        """The digests of the prefix's last slots, on their way to the host."""
         group = rank.groups[index]
         if group.window:  # blocks behind it need not be sent
             size = group.block_slots
             start = max(start, (prefix.length - group.window) // size * size)
         (slots,) = upload([slots_of(group, index, prefix, np.arange(start, prefix.length))], rank.device)
-        words = slots.new_empty(len(slots), 2)
-        for part, target in zip(
-            torch.split(slots, _SLOTS_AT_ONCE), torch.split(words, _SLOTS_AT_ONCE), strict=True
-        ):
-            target.copy_(rank.records(index, part, as_exported=True)[:, _POSITION_AND_KV])
+        words = torch.zeros_like(slots)
+        _native.add_head_digests(group.sources, shard, slots, words)
         return words.to("cpu", non_blocking=True)
 
     def _sums(self, words: torch.Tensor) -> np.ndarray:
-        """0 for a run with a slot that was left out, or has no record of its position."""
-        recorded, kv = words.numpy().T
-        positions = np.arange(self._length - len(kv), self._length)
-        terms, known = np.zeros(self._length, np.uint64), np.zeros(self._length, bool)
-        terms[positions] = (kv.astype(np.uint64) + np.uint64(1)) * (2 * positions + 1).astype(np.uint64)
-        known[positions] = recorded == positions
+        """0 for a run with a slot that was left out."""
+        start, terms = self._length - len(words), np.zeros(self._length, np.uint64)
+        terms[start:] = words.numpy().view(np.uint64) * (
+            2 * np.arange(start, self._length, dtype=np.uint64) + 1
+        )
         firsts = np.arange(0, self._length, RUN)
-        sums: np.ndarray = np.add.reduceat(terms, firsts) * np.logical_and.reduceat(known, firsts)
+        sums: np.ndarray = np.add.reduceat(terms, firsts) * (firsts >= start)
         return sums.astype("<u8")

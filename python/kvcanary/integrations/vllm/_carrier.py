@@ -19,12 +19,22 @@ _MOST_HOST_BYTES = 2**31
 
 class RankFacts(NamedTuple):
     layout: bytes
+    heads: int
+    """The whole model's, of KV."""
     layers: list[tuple[int, ...]]
     """Of each guarded group."""
     place: Evidence
     capacity: int
     """How many offloaded blocks it has room for the records of."""
     nbytes: int
+
+
+def _split_of(worker: Any) -> tuple[int, int, int]:
+    """The model's KV heads, which shard of them this rank holds, and of how many."""
+    model, ranks = worker.vllm_config.model_config, worker.vllm_config.parallel_config.tensor_parallel_size
+    heads = 1 if model.use_mla else model.get_total_num_kv_heads()
+    shards = min(heads, ranks)
+    return heads, worker.rank % ranks * shards // ranks, shards
 
 
 @torch.inference_mode()
@@ -34,12 +44,13 @@ def start_carrier(worker: Any, places: int) -> RankFacts:
     rank: RankGuard = guard.rank
     guard.offloaded = offloaded = OffloadedRecords(rank, places)
     layers = [tuple(group.layers) for group in rank.groups]
-    return RankFacts(layout_of(rank), layers, place_of(rank.device, 0), *offloaded.room)
+    heads, _, shards = _split_of(worker)
+    return RankFacts(layout_of(rank, shards), heads, layers, place_of(rank.device, 0), *offloaded.room)
 
 
 @torch.inference_mode()
 def digest(worker: Any, subject: Prefix | Load) -> Pending:
-    pending: Pending = worker.model_runner.kvcanary.digest(subject)
+    pending: Pending = worker.model_runner.kvcanary.digest(subject, _split_of(worker)[1])
     return pending
 
 

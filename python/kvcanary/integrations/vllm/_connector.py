@@ -86,7 +86,7 @@ class ConnectorWatch:
         if capacity < places:
             self.unguarded.append(f"{places - capacity} of {places} offloaded blocks, while they are away")
         if peers:
-            self.unguarded.append("pages on their way from a peer that sends no records of the same heads")
+            self.unguarded.append("pages on their way from a peer that sends no manifest")
         if len(tiers) + len(peers) < len(leaves):
             self.unguarded.append("pages on their way through the connector, which are taken as they come")
 

@@ -63,8 +63,6 @@ class Handoffs:
         """`connectors` are those that read a request's blocks straight from its peer, and keep their bytes."""
         self._scheduler, self._ranks, self._blocks, self._fuse = scheduler, ranks, blocks, fuse
         self._start_of, self._digest, self._judge = start_of, digest, judge
-        model = scheduler.vllm_config.model_config
-        self._heads = 1 if model.use_mla else model.get_total_num_kv_heads()
         self._incoming: dict[str, _Incoming] = {}
         self._hooks = Hooks()
         wrap = self._hooks.wrap
@@ -137,7 +135,8 @@ class Handoffs:
         if self._incoming.get(request.request_id) is not incoming:  # it was aborted
             return
         incoming.is_adopted = True
-        compared, differs = manifest.compare(stack_digests(adoption.digests, manifest.length), self._heads)
+        arrived = stack_digests(adoption.digests, manifest.length)
+        compared, differs = manifest.compare(arrived, self._ranks[0].heads)
         report = Report(adoption.step)
         if damage := adoption.requests.get(request.request_id):
             report.add_damage(request.request_id, damage)

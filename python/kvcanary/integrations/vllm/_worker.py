@@ -126,9 +126,9 @@ class WorkerGuard:
         check = self._fuse.run(self.rank.audit, prefixes)
         return Pending(lambda: (check and self._fuse.run(check.report, counts=True)) or self._fault())
 
-    def digest(self, subject: Prefix | Load) -> Pending:
+    def digest(self, subject: Prefix | Load, shard: int) -> Pending:
         self._fuse.run(self._join)
-        digests = self._fuse.run(RunDigests, self.rank, subject)
+        digests = self._fuse.run(RunDigests, self.rank, subject, shard)
         return Pending(lambda: (digests and self._fuse.run(digests.report)) or self._fault())
 
     def _fault(self) -> Report | None:
