@@ -36,14 +36,30 @@ def convolve_one(inputs, states, weight, bias, activation, *, conv_state_indices
     )
 
 
+def _before_draft(kept, first, parents, nth):
+    """`kept` is [requests, drafts, ...], the state after each. With no `parents` the drafts are a chain."""
+    if nth == 0:
+        return first
+    return kept[torch.arange(len(kept)), nth - 1 if parents is None else parents[:, nth]]
+
+
 def convolve_drafts(
-    inputs, states, *arguments, conv_state_indices, intermediate_conv_window, intermediate_state_indices, **_
-):
-    """Of [requests, dim, a chain of drafts]."""
-    outputs = []
+    inputs, states, *arguments, conv_state_indices, intermediate_conv_window, intermediate_state_indices,
+    retrieve_next_token, retrieve_next_sibling, retrieve_parent_token, **_,
+):  # fmt: skip
+    """Of [requests, dim, drafts]. For a tree, it also fills in each draft's parent."""
+    rows, outputs = torch.arange(len(inputs)), []
+    for row, parent in itertools.product(rows, range(inputs.shape[2] * (retrieve_parent_token is not None))):
+        child = retrieve_next_token[row, parent]
+        while child >= 0:
+            retrieve_parent_token[row, child], child = parent, retrieve_next_sibling[row, child]
+    places = intermediate_state_indices[rows]
     for nth, drafts in enumerate(inputs.unbind(2)):
-        outputs.append(convolve_one(drafts, states, *arguments, conv_state_indices=conv_state_indices))
-        intermediate_conv_window[intermediate_state_indices[: len(inputs)], nth] = states[conv_state_indices]
+        own = _before_draft(
+            intermediate_conv_window[places], states[conv_state_indices], retrieve_parent_token, nth
+        )
+        outputs.append(convolve_one(drafts, own, *arguments, conv_state_indices=rows))
+        intermediate_conv_window[places, nth] = own
     return torch.stack(outputs, 1).transpose(1, 2)
 
 
@@ -78,14 +94,18 @@ def scan_one(states, x, dt, a, b, c, d, *, dt_bias, state_batch_indices, out, **
 
 def scan_drafts(
     states, x, dt, a, b, c, d, *, dt_bias, state_batch_indices, out, intermediate_states_buffer,
-    intermediate_state_indices, **_,
+    intermediate_state_indices, retrieve_parent_token, **_,
 ):  # fmt: skip
-    """Of a chain of drafts. It keeps the state after each, and leaves the pool as it is."""
-    own, rows = states[state_batch_indices], torch.arange(len(x))
+    """It keeps the state after each draft, and leaves the pool as it is."""
+    rows = torch.arange(len(x))
+    places = intermediate_state_indices[rows]
     for nth in range(x.shape[1]):
+        own = _before_draft(
+            intermediate_states_buffer[places], states[state_batch_indices], retrieve_parent_token, nth
+        )
         inputs = x[:, nth], dt[:, nth], a, b[:, nth], c[:, nth], d
         scan_one(own, *inputs, dt_bias=dt_bias, state_batch_indices=rows, out=out[:, nth])
-        intermediate_states_buffer[intermediate_state_indices[rows], nth] = own
+        intermediate_states_buffer[places, nth] = own
 
 
 def keep_accepted(pool, live, accepted, spare, tracked, src_indices_raw=None, **_):

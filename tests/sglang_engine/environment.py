@@ -43,11 +43,9 @@ else:
 
 
 def drafter(model, branches, method="STANDALONE"):
-    return {
-        "attention_backend": "triton",
-        "speculative_algorithm": method,
-        "speculative_draft_model_path": model,
-        "speculative_num_steps": 2,
-        "speculative_eagle_topk": branches,
-        "speculative_num_draft_tokens": 2 * branches + 1,
-    }
+    options = {"algorithm": method, "num_draft_tokens": 2 * branches + 1}
+    if method == "NGRAM":
+        options |= {"ngram_max_bfs_breadth": branches}
+    else:
+        options |= {"draft_model_path": model, "num_steps": 2, "eagle_topk": branches}
+    return {"attention_backend": "triton"} | {f"speculative_{name}": each for name, each in options.items()}

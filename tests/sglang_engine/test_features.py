@@ -222,13 +222,6 @@ def test_speculation(models, method, branches):
         return answers
 
     options = drafter(models["llama"], branches, method)
-    if method == "NGRAM":
-        options = {
-            "attention_backend": "triton",
-            "speculative_algorithm": method,
-            "speculative_num_draft_tokens": 2 * branches + 1,
-            "speculative_ngram_max_bfs_breadth": branches,
-        }
     started, _ = check(models["llama"], traffic=traffic, page_size=1, **options)
     assert of_drafter(started) == ([] if method == "NGRAM" else ["the drafter's weights"])
 

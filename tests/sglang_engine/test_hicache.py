@@ -1,6 +1,9 @@
 """Records follow pages to the host and back, and no tier keeps what was computed from damage."""
 
+import contextlib
+import functools
 import time
+from unittest import mock
 
 import pytest
 import torch
@@ -78,6 +81,51 @@ def test_damage_that_comes_on_the_host_is_found_at_the_load(start, policy, model
         assert (answer, answer.cached, engine.stats().requests_healed) == (right, CACHED, 1)
 
 
+@contextlib.contextmanager
+def landing_late(engine, layer):
+    """That layer's copy is made only when the next is waited for."""
+    from sglang.srt.managers.cache_controller import LayerLoadingEvent
+
+    host, late = engine.scheduler.tree_cache.host_pool_group.get_pool("kv"), []
+    copy, wait = host.load_to_device_per_layer_physical, LayerLoadingEvent.wait
+
+    def copy_or_put_off(pool, places, slots, index, *args, **kwargs):
+        make = functools.partial(copy, pool, places, slots, index, *args, **kwargs)
+        if index != layer:
+            return make()
+        pool.v_buffer[layer][slots] = 30  # as their last owner left them
+        return late.append(make)
+
+    def wait_and_catch_up(event, index):
+        wait(event, index)
+        while index > layer and late:
+            late.pop()()
+
+    with (
+        mock.patch.object(host, "load_to_device_per_layer_physical", copy_or_put_off),
+        mock.patch.object(LayerLoadingEvent, "wait", wait_and_catch_up),
+    ):
+        yield
+
+
+@pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
+def test_a_layer_that_is_read_before_it_has_landed_is_found(start, overlap):
+    def run(engine):
+        right = ask(engine)
+        push_to_host(engine)
+        with landing_late(engine, 2):
+            return right, ask(engine)
+
+    with start("off", overlap=overlap) as engine:
+        right, wrong = run(engine)
+        assert wrong != right
+    with start("heal", overlap=overlap) as engine:
+        assert run(engine) == (right, right)
+        (event,) = engine.events("damage")
+        assert (event["layers"], event["origin"], event["page"]) == ([2], "offloaded", None)
+        assert (ask(engine), engine.stats().requests_healed) == (right, 1)
+
+
 @pytest.mark.parametrize("storage", [False, True], ids=["host", "storage"])
 def test_no_tier_keeps_pages_that_were_computed_from_a_bad_hit(start, storage):
     def run(engine):
@@ -111,7 +159,7 @@ def test_the_sweep_drops_host_copies_too(start):
 def test_pages_from_storage_count_as_unverified_and_are_guarded_from_then_on(start, model):
     with start("heal", model, storage=True) as engine:
         *_, early_reads, storage = engine.events("started")[0]["unguarded"]
-        assert ("before HiCache has loaded" in early_reads, "storage" in storage) == (True, True)
+        assert ("before HiCache has loaded" in early_reads, "storage" in storage) == (model != "llama", True)
         right = ask(engine)
         leave_only_storage(engine)
         answer = ask(engine)

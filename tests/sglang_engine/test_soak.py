@@ -180,6 +180,27 @@ def test_healthy_traffic_of_a_hybrid_model_raises_no_alarm(models, hybrid_questi
     assert stats.hits_audited > 10
 
 
+@pytest.mark.parametrize(
+    ("method", "branches", "variant"),
+    [
+        ("STANDALONE", 1, {}),
+        ("NGRAM", 2, {"page_size": 1, "mamba_radix_cache_strategy": "extra_buffer"}),
+        ("NGRAM", 2, NO_BUFFER),
+    ],
+    ids=["a chain", "n-grams", "no buffer"],
+)
+def test_a_hybrid_model_with_speculation_raises_no_alarm(models, hybrid_questions, method, branches, variant):
+    options = HYBRID | drafter(models["llama"], branches, method) | variant
+    with Engine(models["mamba"], "heal", sweeps=True, **options) as engine:
+        assert engine.events("started")[0]["state_layers"] == [0, 2]
+        seen, stats = soak(engine, hybrid_questions, 0, steps=STEPS // 2), engine.stats()
+        assert engine.events("damage") == []
+    print(dict(seen), stats)
+    assert set(seen) - {"out of memory"} == {"right", "aborted"}
+    assert (stats.requests_failed, stats.faults) == (0, 0)
+    assert stats.hits_audited > 0
+
+
 @strategies
 def test_under_random_faults_a_hybrid_models_request_is_right_or_fails(models, hybrid_questions, variant):
     with Engine(models["mamba"], "off", **HYBRID | variant) as engine:

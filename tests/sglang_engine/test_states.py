@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from promises import PAGE, once, prompt
-from sglang_engine.environment import CORES, NO_BUFFER, ON_GPU, STATES, TWO_RANKS
+from sglang_engine.environment import CORES, NO_BUFFER, ON_GPU, STATES, TWO_RANKS, drafter
 from sglang_engine.harness import Engine
 from sglang_engine.rank import add_noise, edit_state
 
@@ -173,7 +173,8 @@ def check_scenarios(models, scenarios, *, rounds_alike=True, **options):
             assert scenario(engine, True) != right[name], name
     with start(models, "heal", **options) as engine:
         (started,) = engine.events("started")
-        assert (started["layers"], started["state_layers"]) == ([1, 3], [0, 2])
+        drafters = [4, 5, 6, 7] if "speculative_draft_model_path" in options else []
+        assert (started["layers"], started["state_layers"]) == ([1, 3, *drafters], [0, 2])
         for name, (scenario, reason, healings) in scenarios.items():
             told, healed = len(engine.events("damage")), engine.stats().requests_healed
             assert scenario(engine, False) == right[name], name
@@ -201,7 +202,8 @@ def test_both_ranks_heal_what_one_has_found(models):
     check_scenarios(models, {name: SCENARIOS[name] for name in names}, tp_size=2)
 
 
-def test_a_gated_delta_net(models):
+@pytest.mark.parametrize("speculates", [False, True] if ON_GPU else [False])
+def test_a_gated_delta_net(models, speculates):
     """Its chunks have 64 tokens. On a GPU its kernels take no float32, and Triton's convolution is used."""
     scenarios = {
         "a checkpoint from inside a prompt": (hit(2 * PAGE + 5, 1, add_noise), "bytes", 1),
@@ -210,6 +212,7 @@ def test_a_gated_delta_net(models):
         "a live state": SCENARIOS["a live state"],
     }
     options = {"dtype": "bfloat16", "environment": {"SGLANG_MAMBA_CONV_DTYPE": "bfloat16"}} if ON_GPU else {}
+    options |= drafter(models["llama"], 1) if speculates else {}
     with mock.patch("sglang.srt.layers.attention.mamba.causal_conv1d._HAS_CONV1D_KERNEL", False):
         check_scenarios(
             models, scenarios, rounds_alike=not ON_GPU, kind="delta net", mamba_track_interval=64, **options
@@ -269,27 +272,45 @@ def test_a_new_request_that_inherits_a_state_is_reported(models):
         assert {tuple(found["reasons"]) for found in engine.events("damage")} == {("stale_bytes",)}
 
 
-UNGUARDED = {
-    "int8 checkpoints": {"enable_int8_mamba_checkpoint": True},
-    "speculation": {
-        "speculative_algorithm": "NGRAM",
-        "speculative_num_draft_tokens": 3,
-        "speculative_ngram_max_bfs_breadth": 1,
-        "attention_backend": "triton",
-    },
-}
+def rejected_drafts(engine, faulty):
+    """One step keeps the state after its last draft, however many were accepted."""
+    from sglang.srt.speculative import spec_utils
+
+    engine.flush()
+    original, pending = spec_utils._verify_commit_step_indices, [True] * faulty
+
+    def indices(**told):
+        accepted, tracked = original(**told)
+        if pending and bool((accepted == 0).all()) and pending.pop():
+            accepted = accepted + told["draft_token_num"] - 1
+        return accepted, tracked
+
+    with mock.patch.object(spec_utils, "_verify_commit_step_indices", indices):
+        return engine.generate({"a": TOKENS[:5]}, 9)
 
 
-@pytest.mark.parametrize("feature", UNGUARDED)
-def test_where_states_are_not_guarded_the_start_up_line_says_so_and_keys_are_healed(models, feature):
-    with start(models, "heal", **UNGUARDED[feature]) as engine:
+@pytest.mark.parametrize(("method", "branches"), [("NGRAM", 2), ("STANDALONE", 1)])
+def test_with_speculation(models, method, branches):
+    names = ("a checkpoint from inside a prompt", "a checkpoint from decoding", "a live state", "keys")
+    scenarios = {name: SCENARIOS[name] for name in names} | {
+        "rejected drafts": (rejected_drafts, "position", 1)
+    }
+    check_scenarios(
+        models,
+        scenarios,
+        page_size=PAGE if branches == 1 else 1,
+        **drafter(models["llama"], branches, method),
+    )
+
+
+def test_where_states_are_not_guarded_the_start_up_line_says_so_and_keys_are_healed(models):
+    with start(models, "heal", enable_int8_mamba_checkpoint=True) as engine:
         (started,) = engine.events("started")
-        assert f"the recurrent state of layers 0, 2, with {feature}" in started["unguarded"]
+        assert "the recurrent state of layers 0, 2, with int8 checkpoints" in started["unguarded"]
         assert "state_layers" not in started
-        right = damaged_keys(engine, False)
+        damaged_keys(engine, False)
         assert engine.stats().violations_found == 0
-        # An int8 checkpoint is rounded, and the healed request does without it.
-        assert damaged_keys(engine, True) == right or feature == "int8 checkpoints"
+        damaged_keys(engine, True)  # an int8 checkpoint is rounded, and the healed request does without it
         assert (engine.stats().requests_healed, engine.stats().faults) == (1, 0)
 
 
@@ -302,3 +323,8 @@ def test_hicache_is_refused(models):
         pytest.raises(RuntimeError, match="HiCache with recurrent layers"),
     ):
         check_scheduler(engine.scheduler)
+
+
+def test_n_grams_whose_trees_would_be_taken_for_chains_are_refused(models):
+    with pytest.raises(RuntimeError, match="--speculative-ngram-max-bfs-breadth 1"):
+        start(models, "heal", **drafter(None, 1, "NGRAM"))

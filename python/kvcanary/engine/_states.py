@@ -15,6 +15,7 @@ from kvcanary.engine._report import Report
 from kvcanary.engine._results import of_request
 from kvcanary.engine._to_host import HostResults
 from kvcanary.engine._upload import upload
+from kvcanary.guard._batch import Batch
 from kvcanary.guard._results import Damage, Reason, Violation
 from kvcanary.regions._state_guard import StateGuard
 
@@ -90,6 +91,11 @@ class RankStates:
     def copy(self, pool: int, source: Tensor, target: Tensor) -> None:
         for _, guard in self._of_pool(pool):
             guard.copy_slots(source, target)
+
+    def record(self, pool: int, batch: Batch, writes: Tensor) -> None:
+        """For states that are written after the last check has ended. `batch` is that check's."""
+        for _, guard in self._of_pool(pool):
+            guard.record(batch, writes)
 
     def checkpoint(self, pool: int, blocks: Tensor) -> None:
         """For states that become checkpoints between forwards. The next report has the findings."""

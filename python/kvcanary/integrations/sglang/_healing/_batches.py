@@ -30,27 +30,23 @@ def _parents(first_children: Tensor, next_siblings: Tensor) -> Tensor:
     return parents.gather(1, eldest[:, :size]).flatten()
 
 
+def frozen(batch: Batch) -> Batch:
+    """For use after the forward, when a speculative worker has changed its tensors."""
+    names = ("rows", "prefix_lens", "slots")  # the others are our own
+    return replace(batch, **{name: getattr(batch, name).clone() for name in names})
+
+
 def _drafters_batch(target: Batch) -> Batch:
-    """It fills the same slots, as a chain. By then the worker has changed the target's tensors."""
-    assert target.rows is not None
+    """It fills the same slots, as a chain."""
     assert target.history is not None
-    assert target.slots is not None
     assert target.positions is not None
-    lengths, positions = target.prefix_lens.clone(), target.positions.clone()
+    lengths, positions = target.prefix_lens, target.positions
     if target.parents is not None:
         drafts = torch.arange(len(positions) // len(lengths), device=lengths.device)
         positions = (lengths[:, None] + drafts).flatten()
     zeros = torch.zeros_like(positions)
-    return replace(
-        target,
-        rows=target.rows.clone(),
-        prefix_lens=lengths,
-        tokens=zeros,
-        positions=positions,
-        slots=target.slots.clone(),
-        parents=None,
-        history=zeros[:1].expand_as(target.history),
-    )
+    history = zeros[:1].expand_as(target.history)
+    return replace(frozen(target), tokens=zeros, positions=positions, parents=None, history=history)
 
 
 class Batches:
@@ -110,7 +106,7 @@ class Batches:
         tokens, positions, mode, parents = inputs.input_ids, inputs.positions, inputs.forward_mode, None
         starts = self._one_each(inputs.batch_size)
         # Models and backends clamp placeholders and shift positions in place.
-        if self._edits_inputs or not mode.is_decode():
+        if self._edits_inputs or self._has_drafter or not mode.is_decode():
             tokens, positions = tokens.clone(), positions.clone()
         if mode.is_decode():
             lengths = positions

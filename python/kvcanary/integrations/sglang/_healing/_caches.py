@@ -15,7 +15,7 @@ from kvcanary.engine._proof import writes_land_in
 from kvcanary.integrations.sglang._healing._support import refusal
 
 _LEAST_SLOTS_PER_BLOCK = 16  # or an overwritten stretch would be an event for each slot
-_KNOWN_DRAFTERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
+KNOWN_DRAFTERS = ("EAGLEWorkerV2", "StandaloneWorkerV2")
 """After each forward of the target, these write the same slots of their own pool, and none before them."""
 
 
@@ -127,7 +127,7 @@ def _targets_caches(scheduler: Any) -> list[Cache]:
 def _drafters_cache(scheduler: Any, targets: Sequence[Cache]) -> Cache | None:
     """Its layers are numbered on from the target's. Only bytes are compared, since its NaN harms no request."""
     # A page from storage is adopted before the drafter has waited for its own part.
-    if type(scheduler.draft_worker).__name__ not in _KNOWN_DRAFTERS or scheduler.enable_hicache_storage:
+    if type(scheduler.draft_worker).__name__ not in KNOWN_DRAFTERS or scheduler.enable_hicache_storage:
         return None
     runner = scheduler.draft_worker.draft_worker.draft_runner
     pool, first = runner.token_to_kv_pool, scheduler.model_config.num_hidden_layers

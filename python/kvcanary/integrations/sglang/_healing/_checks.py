@@ -19,6 +19,7 @@ from kvcanary.engine._twins import Twins
 from kvcanary.engine._weights import RankWeights
 from kvcanary.integrations.sglang._healing._batches import Batches
 from kvcanary.integrations.sglang._healing._caches import read_caches
+from kvcanary.integrations.sglang._healing._early_reads import Landing
 from kvcanary.integrations.sglang._healing._logits import read_logits
 from kvcanary.integrations.sglang._healing._states import STATES, StateTable, read_states
 from kvcanary.integrations.sglang._healing._weights import WeightUpdates, seal_weights
@@ -105,6 +106,11 @@ class Checks:
         self.hits: list[Holding] = []
         self.loads: list[Load] = []
         """Pages with no records, which land during the next forward."""
+        self.loading: dict[int, torch.Tensor | None] = {}
+        """By SGLang's number of a load, the slots with records that it fills."""
+        self.landing: Landing | None = None
+        """During the forward that waits for one."""
+        self._landed: deque[Landing] = deque()
         self._pending: deque[tuple[Check, Sequence[Holding], bool]] = deque()
         self._described: Any = None
         self._open: Check | None = None
@@ -149,9 +155,11 @@ class Checks:
         if self._weights:
             self._weights.begin(bool(arrivals))
         self._open = None if self.loads else self.rank.begin(*self._described)
+        if self.loading and (slots := self.loading.pop(batch.hicache_consumer_index, None)) is not None:
+            self.landing = Landing(self.rank, kept(slots))
         if self._state_table is not None:
             self._unverified = self._state_table.describe(batch, inputs, self._described[1][0])
-            if inputs.forward_mode.is_decode():
+            if inputs.forward_mode.is_decode() or inputs.forward_mode.is_target_verify():
                 self.verify_states()
 
     def verify_states(self) -> None:
@@ -174,11 +182,17 @@ class Checks:
         self._unjoined, self._open = self._open.end(self.targets), None
         self._drafting = self._unjoined if self._has_drafter else None
         self._pending.append((self._unjoined, (), False))
+        if self.landing is not None:
+            self.landing.end(self.rank.steps, (each.prefix for each in self.hits))
+            self._landed.append(self.landing)
+            self.landing = None
         self._is_fenced = False
         self.counts["steps"] += 1
 
     def end_drafting(self) -> None:
-        """Once the drafter has caught up with the last forward."""
+        """Once the drafts have been judged, and the drafter has caught up with the last forward."""
+        if self._state_table is not None and self._state_table.awaits_commit:
+            raise RuntimeError("drafts were verified without the call that keeps the accepted ones' states")
         if self._drafting is not None:
             with self.in_turn():
                 self._drafting.end(slice(-1, None)).done()
@@ -234,6 +248,9 @@ class Checks:
         while self._pending and (through is None or self._pending[0][0].step <= through):
             check, holdings, clears = self._pending.popleft()
             results.append(Result(check.report(counts=clears), holdings, clears, check.step))
+        while self._landed and (through is None or self._landed[0].step <= through):
+            damaged = {name for each in results if each.report for name in each.report.requests}
+            results.insert(0, Result(self._landed.popleft().report(damaged)))
         return results
 
     def follow_move(self, index: int, target: torch.Tensor, source: torch.Tensor) -> None:
@@ -247,6 +264,11 @@ class Checks:
         assert self.rank.states is not None
         with self.in_turn():
             self.rank.states.checkpoint(STATES, kept(slots))
+
+    def follow_commit(self, accepted: torch.Tensor, spare: Any, tracked: torch.Tensor | None) -> None:
+        assert self._state_table is not None
+        assert self.rank.states is not None
+        self._state_table.commit(self.rank.states, accepted, spare, tracked)
 
     def follow_state_copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
         assert self.rank.states is not None

@@ -41,7 +41,11 @@ class HiCache:
         tables = [rank.new_records(index, pool.size, "cpu") for index, pool in enumerate(pools)]
         self._records = HostRecords(rank, tables)
         checks.nbytes += sum(table.nbytes for table in tables)
-        checks.unguarded.append("a layer that reads a page before HiCache has loaded it")
+        self._follows_layers = len(rank.groups[checks.targets]) == 1
+        if self._follows_layers:
+            hooks.wrap(self._controller.layer_done_counter, "wait_until", self._wait)
+        else:
+            checks.unguarded.append("a layer that reads a page before HiCache has loaded it")
         self._known = [torch.zeros(pool.size, dtype=torch.bool, device="cpu") for pool in pools]
         for pool, known in zip(pools, self._known, strict=True):
             hooks.wrap(pool, "alloc", self._forgetting(known))
@@ -86,9 +90,17 @@ class HiCache:
         return original()
 
     def _load(self, original: Original) -> Any:
-        if self._controller.load_queue:
-            self._fuse.run(self._copy_in)
-        return original()
+        if not self._controller.load_queue:
+            return original()
+        slots = self._fuse.run(self._copy_in)
+        number = original()
+        self._checks.loading[number] = slots
+        return number
+
+    def _wait(self, original: Original, layer: int) -> None:
+        original(layer)
+        if self._checks.landing is not None:
+            self._fuse.run(self._checks.landing.compare, layer)
 
     def _plan_load(self, original: Original, parameters: Any) -> Any:
         queued = len(self._controller.load_queue)
@@ -102,13 +114,18 @@ class HiCache:
                 self._records.keep(index, host, kept(device))
                 self._known[index][host] = True
 
-    def _copy_in(self) -> None:
+    def _copy_in(self) -> Tensor | None:
+        """Returns the slots whose layers can be compared as they land."""
         # The load waits for the stream of the forwards, and may fill slots that are yet to be audited.
         self._checks.send_audits()
         with self._checks.in_turn():
+            recorded = []
             for index, host, device in _transfers(self._controller.load_queue, self._pools):
                 known = self._known[index][host]
                 self._rank.restore_records(index, kept(device), self._records.rows(index, host), known)
+                if index == 0 and self._follows_layers and known.all():
+                    recorded.append(device.to(self._rank.device))
+            return torch.cat(recorded) if recorded else None
 
     def _note_unknown(self, parameters: Any, operations: Sequence[Any]) -> None:
         unknown = [

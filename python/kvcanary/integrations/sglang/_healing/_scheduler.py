@@ -83,6 +83,8 @@ class SchedulerGuard:
         if checks.states:
             hooks.wrap(runner, "_maybe_execute_deferred_mamba_cow_and_clear", self._place_states)
             hooks.wrap(scheduler.req_to_token_pool.mamba_pool, "copy_from", self._copy_states)
+            if self._speculates:
+                hooks.wrap(runner.attn_backend, "update_mamba_state_after_mtp_verify", self._commit_states)
         wrap_slotted(scheduler.output_streamer, {"stream_output": self._stream})
         wrap_slotted(scheduler.beam_coordinator, {"_free_member_rows": self._end_beams})
 
@@ -200,6 +202,12 @@ class SchedulerGuard:
     def _copy_states(self, original: Original, source: Any, target: Any) -> None:
         self._fuse.run(self._checks.follow_state_copy, source, target)
         original(source, target)
+
+    def _commit_states(self, original: Original, **told: Any) -> None:
+        original(**told)
+        if self._launching is not None:
+            names = ("last_correct_step_indices", "mamba_track_indices", "mamba_steps_to_track")
+            self._fuse.run(self._checks.follow_commit, *map(told.get, names))
 
     def _runs(self, request: Any) -> bool:
         return self._running.get(request.rid) is request

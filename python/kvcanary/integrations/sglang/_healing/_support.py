@@ -119,6 +119,10 @@ def check_scheduler(scheduler: Any) -> None:
     found = {
         "an encoder-decoder model": scheduler.model_config.is_encoder_decoder,
         "HiCache with recurrent layers": scheduler.is_hybrid_ssm and scheduler.enable_hierarchical_cache,
+        # Its drafts are trees even then, which those layers take for a chain. That changes the output.
+        "recurrent layers with --speculative-ngram-max-bfs-breadth 1": scheduler.is_hybrid_ssm
+        and scheduler.spec_algorithm.is_ngram()
+        and context.get_spec().speculative_eagle_topk == 1,
         "the document reuse of Unlimited-OCR": scheduler.uocr_runtime is not None,
         f"the prefix cache {tree.__name__}": tree is not UnifiedRadixCache,
     }
