@@ -77,6 +77,14 @@ def test_what_was_not_loaded_or_lies_behind_a_window_is_unknown(device):
     assert Side(values, window=20).digests(adopt_from=0) == [0, 0, 0, *oracle(values)[3:]]
 
 
+def test_blocks_that_a_window_has_given_up_are_unknown(device):
+    side = Side(values := random_bytes(device), window=60)
+    side.table[:2] = 0, 0
+    assert side.digests() == [0, 0, *oracle(values)[2:]]
+    side.table = [0] * 5
+    assert side.digests() == [0] * 5
+
+
 def test_zeros_are_not_taken_for_unknown(device):
     assert all(Side(random_bytes(device).zero_()).digests())
 
@@ -161,3 +169,4 @@ def test_a_rank_is_compared_with_those_that_hold_its_heads():
 def test_replicas_that_disagree_or_do_not_fit_the_heads_are_not_summed():
     assert not manifest(4).compare(manifest(1).digests, heads=2)[0].any()
     assert not manifest(3).compare(manifest(2).digests, heads=2)[0].any()
+    assert not manifest(2).compare(manifest(3).digests, heads=2)[0].any()

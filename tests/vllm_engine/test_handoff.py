@@ -114,6 +114,14 @@ def test_log_only_reports(models, right):
         assert len(engine.events("damage")) == 1
 
 
+def test_pages_that_were_found_damaged_leave_with_no_manifest(models):
+    with start(models["llama"], "log") as engine:
+        engine.generate({"first": LONGER}, 3)
+        assert "kvcanary" in prefill(engine)
+        engine.overwrite(engine.page("first", 0))
+        assert "kvcanary" not in prefill(engine)
+
+
 def forged(engine, params):
     """Well formed, and wrong."""
     transfer = f"P\0{params['remote_request_id']}".encode()

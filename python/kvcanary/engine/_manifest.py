@@ -53,7 +53,7 @@ class Manifest(NamedTuple):
         Where ranks outnumber the heads, several hold the same, and any of them may have sent it.
         """
         counts = min(heads, len(self.digests)), min(heads, len(arrived))
-        if len(self.digests) % counts[0]:
+        if len(self.digests) % counts[0] or len(arrived) % counts[1]:
             return np.zeros(arrived.shape, bool), np.zeros(arrived.shape, bool)
         shards = math.gcd(*counts)
         # By shard, part of it, and replica.

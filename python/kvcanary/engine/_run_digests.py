@@ -60,7 +60,10 @@ class RunDigests:
         if group.window:  # blocks behind it need not be sent
             size = group.block_slots
             start = max(start, (prefix.length - group.window) // size * size)
-        (slots,) = upload([slots_of(group, index, prefix, np.arange(start, prefix.length))], rank.device)
+        listed = slots_of(group, index, prefix, np.arange(start, prefix.length))
+        # The window may have moved on past the prefix's end, and its first blocks have been given up.
+        gone = np.flatnonzero(np.isin(listed // group.first_view.shape[1], group.reserved_pages))
+        (slots,) = upload([listed[gone.max(initial=-1) + 1 :]], rank.device)
         words = torch.zeros_like(slots)
         _native.add_head_digests(group.sources, shard, slots, words)
         return words.to("cpu", non_blocking=True)

@@ -40,6 +40,11 @@ def _transfer_of(params: dict[str, Any]) -> bytes | None:
     return None
 
 
+def withdraw_manifest(output: Any) -> None:
+    """It describes the bytes as they are, and so must not leave with a request that has been found damaged."""
+    (output.kv_transfer_params or {}).pop(_KEY, None)
+
+
 @dataclass
 class _Incoming:
     request: Any

@@ -21,6 +21,7 @@ from kvcanary.integrations.vllm import _requests
 from kvcanary.integrations.vllm._blocks import Blocks
 from kvcanary.integrations.vllm._connector import ConnectorWatch
 from kvcanary.integrations.vllm._exits import Exit, Exits, Held
+from kvcanary.integrations.vllm._handoff import withdraw_manifest
 from kvcanary.integrations.vllm._identity import content_of, identity_of
 from kvcanary.integrations.vllm._stop_strings import StopStrings
 from kvcanary.integrations.vllm._terms import ClientTerms
@@ -257,7 +258,11 @@ class SchedulerGuard:
         if names := self._supervisor.unaudited(report):
             self._look_closer(report, names)
         for request_id, held in self._exits.held.items():
-            if request_id in report.requests and not _requests.can_take_back(self._scheduler, held.request):
+            if request_id not in report.requests:
+                continue
+            for _, output in held.outputs:
+                withdraw_manifest(output)
+            if not _requests.can_take_back(self._scheduler, held.request):
                 self._supervisor.forbid_recompute(request_id)
         if decision := self._supervisor.judge(
             report, self._checks + bool(self._exits.unsent), self._blocks_of, self._terms
