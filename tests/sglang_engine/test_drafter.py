@@ -1,10 +1,12 @@
 """Damage to a drafter's pool changes no token. It costs accepted drafts for as long as the prefix stays cached."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from promises import LONGER, PAGE, once, prompt
-from sglang_engine.environment import HICACHE, drafter
+from sglang_engine.environment import HICACHE, ON_GPU, drafter
 from sglang_engine.harness import Engine
 
 NEW, LAYERS, CACHED = 12, 4, 4 * PAGE
@@ -42,8 +44,9 @@ def outcome(engine):
     return stats.requests_healed, stats.requests_failed, stats.faults
 
 
-@pytest.mark.parametrize("options", [{}, {"overlap": False}, {"branches": 2}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"branches": 2}] + [{"overlap": False}] * ON_GPU, ids=str)
 def test_a_damaged_prefix_is_recomputed_and_its_drafts_are_accepted_again(start, options):
+    """On a CPU, SGLang never overlaps speculation."""
     with start("off", **options) as engine:
         right, slow = ask(engine), damaged_hit(engine)
         assert slow == right
@@ -61,11 +64,19 @@ def test_a_damaged_prefix_is_recomputed_and_its_drafts_are_accepted_again(start,
         assert steps(again) <= steps(right) + 1
 
 
-def test_a_request_whose_tokens_have_left_since_the_damage_does_not_fail(start):
-    with start("heal", scrub=False) as engine:
+@pytest.mark.parametrize("recomputable", [True, False])
+@pytest.mark.parametrize("scrub", [True, False], ids=["found as it runs", "found at its end"])
+def test_no_request_fails_for_it(start, scrub, recomputable):
+    """Not even one whose tokens have left since the damage came."""
+    with start("heal", scrub=scrub) as engine:
         right = ask(engine)
-        late = ask(engine, each_turn=once(engine, "hit", len(LONGER) + 2, lambda: damage(engine)))
-        assert (late, outcome(engine)) == (right, (1, 0, 0))
+        with mock.patch.object(
+            engine.scheduler.kvcanary._requests, "can_recompute", return_value=recomputable
+        ):
+            late = ask(engine, each_turn=once(engine, "hit", len(LONGER) + 2, lambda: damage(engine)))
+        assert (late, outcome(engine)) == (right, (recomputable, 0, 0))
+        assert engine.stats().violations_found > 0
+        assert (ask(engine), outcome(engine)) == (right, (recomputable, 0, 0))
 
 
 def test_the_sweep_evicts_it(start):

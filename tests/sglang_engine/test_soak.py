@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 
 from promises import PAGE, Targets, prompt
-from sglang_engine.environment import CORES, HICACHE, NO_BUFFER, STATES, drafter
+from sglang_engine.environment import CORES, HICACHE, NO_BUFFER, ON_GPU, STATES, drafter
 from sglang_engine.harness import Engine
 from sglang_engine.rank import add_noise, edit_state
 
@@ -186,8 +186,14 @@ def test_healthy_traffic_of_a_hybrid_model_raises_no_alarm(models, hybrid_questi
         ("STANDALONE", 1, {}),
         ("NGRAM", 2, {"page_size": 1, "mamba_radix_cache_strategy": "extra_buffer"}),
         ("NGRAM", 2, NO_BUFFER),
+        pytest.param(
+            "STANDALONE",
+            1,
+            {"mamba_radix_cache_strategy": "extra_buffer_lazy", "enable_mixed_chunk": False},
+            marks=pytest.mark.skipif(not ON_GPU, reason="SGLang overlaps speculation only on a GPU"),
+        ),
     ],
-    ids=["a chain", "n-grams", "no buffer"],
+    ids=["a chain", "n-grams", "no buffer", "lazy"],
 )
 def test_a_hybrid_model_with_speculation_raises_no_alarm(models, hybrid_questions, method, branches, variant):
     options = HYBRID | drafter(models["llama"], branches, method) | variant

@@ -49,6 +49,8 @@ class Report:
     """Why the rank has switched its guard off."""
     logits: dict[str, BadLogits] = field(default_factory=dict)
     """Those of `requests` in which nothing but the logits is wrong."""
+    drafts: set[str] = field(default_factory=set)
+    """Those of `requests` in which nothing but a drafter's pool is wrong."""
     digests: dict[int, bytes] = field(default_factory=dict)
     """By rank, if RunDigests were asked for."""
     changed_bytes: dict[str, Damage] = field(default_factory=dict)
@@ -77,6 +79,7 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
     """One verdict from those of all ranks."""
     merged = None
     explained: set[str] = set()
+    harmed: set[str] = set()
     for report in filter(None, reports):
         merged = merged or Report()
         merged.step = max(merged.step, report.step)
@@ -92,6 +95,8 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         merged.weights += report.weights
         merged.fault = merged.fault or report.fault
         merged.digests |= report.digests
+        harmed |= report.requests.keys() - report.drafts
+        merged.drafts = (merged.drafts | report.drafts) - harmed
         # Damage to a request's cache or to the weights, on any rank, is the cause of its NaN and no second finding.
         explained |= report.requests.keys() - report.logits.keys()
         logits = report.logits | merged.logits

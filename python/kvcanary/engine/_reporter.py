@@ -122,6 +122,8 @@ class Reporter:
         if verdict.requests and not damaged:
             return
         group = self._groups[index]
+        if group.is_drafters:  # the last group
+            report.drafts = damaged.keys() - report.requests.keys()
         for name, damage in damaged.items():
             report.add_damage(name, Damage(damage.position, step) if group.is_drafters else damage)
         report.blocks.update(map(group.block_of, verdict.pages))

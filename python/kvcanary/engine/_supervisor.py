@@ -47,6 +47,10 @@ class _Progress:
     goes_on_damaged: bool = False
     """A verdict has named it under `log`, so later NaN is no news."""
 
+    @property
+    def has_tries_left(self) -> bool:
+        return self.recomputable and self.hits + 1 < MOST_HITS
+
 
 class Supervisor:
     """Steps are numbered as a RankGuard numbers its checks."""
@@ -128,8 +132,17 @@ class Supervisor:
             decision.evict |= report.blocks
         self._add_heirs(damaged, blocks_of, decision)
         for request_id, damage in damaged.items():
+            progress = self._requests.get(request_id)
+            # Its tokens are right, so it is left to go on if it cannot be recomputed.
+            if (
+                progress
+                and request_id in report.drafts
+                and self.mode == "heal"
+                and not progress.has_tries_left
+            ):
+                continue
             self._dropped_through[request_id] = newest_step
-            if progress := self._requests.get(request_id):
+            if progress:
                 what = "NaN or Inf in the logits" if request_id in report.logits else "corrupt KV cache"
                 self._decide(request_id, progress, damage, what, decision, terms)
         return decision if decision.evict or decision.positions or decision.retire else None

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter, deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -265,10 +265,12 @@ class Checks:
         with self.in_turn():
             self.rank.states.checkpoint(STATES, kept(slots))
 
-    def follow_commit(self, accepted: torch.Tensor, spare: Any, tracked: torch.Tensor | None) -> None:
+    def follow_commit(self, told: Mapping[str, Any]) -> None:
+        """Of the states after the accepted drafts. `told` has that call's arguments."""
         assert self._state_table is not None
         assert self.rank.states is not None
-        self._state_table.commit(self.rank.states, accepted, spare, tracked)
+        names = ("last_correct_step_indices", "mamba_track_indices", "mamba_steps_to_track")
+        self._state_table.commit(self.rank.states, *(told[name] for name in names))
 
     def follow_state_copy(self, source: torch.Tensor, target: torch.Tensor) -> None:
         assert self.rank.states is not None

@@ -39,12 +39,12 @@ class Landing:
         self._copied = Milestone(self._rank.device)
 
     def report(self, damaged: Container[str]) -> Report | None:
-        """Of requests not found `damaged` anyway. Their pages are right by now, but not what was computed from them."""
+        """What the forward has computed is lost. Of requests that are `damaged` anyway, nothing more is told."""
         self._copied.wait()
         if not self._differs.any():
             return None
         report, rank, slots = Report(self.step), self._rank.rank, self._slots.cpu()
-        for prefix in (each for each in self._hits if each.request_id not in damaged):
+        for prefix in self._hits:
             table = torch.as_tensor(prefix.tables[0]).cpu()
             own = self._differs & torch.isin(slots, table)
             if layers := tuple(
@@ -53,7 +53,8 @@ class Landing:
                 sources = tuple(name for layer in layers for name in self._group.layers[layer])
                 position = int(torch.isin(table, slots[own.any(0)]).nonzero()[0])
                 found = without_slot(Reason.BYTES, prefix.request_id, position, self.step)
-                report.violations.append((rank, None, replace(found, layers=layers, sources=sources)))
+                if prefix.request_id not in damaged:
+                    report.violations.append((rank, None, replace(found, layers=layers, sources=sources)))
                 report.add_damage(prefix.request_id, Damage(prefix.length, self.step - 1))
         place = place_of(self._rank.device, len(self._group.layers))
         report.add_evidence((rank, None), place._replace(origin="offloaded"))

@@ -206,8 +206,7 @@ class SchedulerGuard:
     def _commit_states(self, original: Original, **told: Any) -> None:
         original(**told)
         if self._launching is not None:
-            names = ("last_correct_step_indices", "mamba_track_indices", "mamba_steps_to_track")
-            self._fuse.run(self._checks.follow_commit, *map(told.get, names))
+            self._fuse.run(self._checks.follow_commit, told)
 
     def _runs(self, request: Any) -> bool:
         return self._running.get(request.rid) is request
@@ -243,8 +242,7 @@ class SchedulerGuard:
             self._checks.fence()
 
     def _after_processing(self, batch: Any) -> None:
-        running, unfinished = self._running.get, batch.chunked_req
-        names = [each.rid for each in batch.reqs if running(each.rid) is each is not unfinished]
+        names = [each.rid for each in batch.reqs if self._runs(each) and each is not batch.chunked_req]
         self._supervisor.sent(names, self._launches.popleft().step)
         self._checks.send_audits()
 
