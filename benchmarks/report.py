@@ -31,6 +31,11 @@ def _number(value: float | None, unit: str = "") -> str:
     return f"{value:,.{0 if value >= 100 else 1 if value >= 10 else 2}f}{unit}"
 
 
+def _ratio(ratio: float | None) -> str:
+    """Near 1, a miss may lie in the third decimal."""
+    return f"{ratio:.3f}x" if ratio and 0.95 < ratio < 1.05 else _number(ratio, "x")
+
+
 def _target(row: Row) -> str:
     parts = [f"{row.speedup:.3g}x" if row.speedup else "", _number(row.limit_us, " us")]
     return ", ".join(filter(None, parts)) + ("" if row.met else " **missed**")
@@ -42,7 +47,7 @@ def table(rows: list[Row]) -> str:
         "case": [row.case for row in rows],
         "baseline, us": [_number(row.baseline_us) for row in rows],
         "kvcanary, us": [_number(row.ours_us) for row in rows],
-        "ratio": [_number(row.ratio, "x") for row in rows],
+        "ratio": [_ratio(row.ratio) for row in rows],
         "target": [_target(row) for row in rows],
         "GB/s": [_number(row.bytes_moved and row.bytes_moved / row.ours_us / 1e3) for row in rows],
         "note": [row.note for row in rows],
