@@ -11,11 +11,12 @@ from array import array
 from pathlib import Path
 from unittest import mock
 
+import torch
 import zmq
 
 from promises import PAGE, Answer
 from sglang_engine import rank
-from sglang_engine.environment import CORES, OPTIONS
+from sglang_engine.environment import CORES, ON_GPU, OPTIONS
 from sglang_engine.rank import overwrite
 from sglang_engine.without_a_gpu import stand_ins
 
@@ -213,19 +214,23 @@ class Engine:
         return next((each for each in found if each.kv.holds_kv), None)
 
     def _remember_tables(self):
-        pool = self.scheduler.tp_worker.model_runner.token_to_kv_pool
-        for rid in self._owed:
-            if request := self.request(name := rid.split("/")[1]):
-                row = self.scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
-                slots = row[: request.kv.kv_committed_len]
-                window = getattr(pool, "full_to_swa_index_mapping", None)
-                self._tables[name] = slots.tolist(), window is not None and window[slots].tolist()
+        """On the stream that writes them, and with no wait, which would undo the overlap."""
+        window = getattr(
+            self.scheduler.tp_worker.model_runner.token_to_kv_pool, "full_to_swa_index_mapping", None
+        )
+        with torch.cuda.stream(self.scheduler.schedule_stream) if ON_GPU else contextlib.nullcontext():
+            for rid in self._owed:
+                if request := self.request(name := rid.split("/")[1]):
+                    row = self.scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
+                    slots = row[: request.kv.kv_committed_len].clone()
+                    self._tables[name] = slots, None if window is None else window[slots]
 
     def computed(self, name):
         return request.kv.kv_committed_len if (request := self.request(name)) else 0
 
     def slot(self, name, position, group=0):
-        return self._tables[name][group][position]
+        rank.synchronize()
+        return int(self._tables[name][group][position])
 
     def page(self, name, position, group=0):
         return self.slot(name, position, group) // PAGE

@@ -10,7 +10,7 @@ from sglang_engine.without_a_gpu import stand_ins
 
 
 def synchronize():
-    """A test's writes are not on the engine's streams."""
+    """A test's reads and writes are not on the engine's streams."""
     if torch.cuda.is_available():
         torch.cuda.synchronize()
 

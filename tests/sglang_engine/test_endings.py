@@ -7,6 +7,7 @@ import torch
 
 from promises import LONGER, NEW, PAGE, PAIR, Answer, damaged_midway, once, prompt
 from sglang_engine.harness import Engine
+from sglang_engine.rank import synchronize
 from tiny_models import IMAGE_TOKEN, word
 
 overlaps = pytest.mark.parametrize("overlap", [False, True], ids=["plain loop", "overlap"])
@@ -128,6 +129,7 @@ def test_the_slots_that_beams_have_generated_get_a_last_audit(models, overlap):
     def serve(engine):
         def spoil():
             group = engine.request("a").beam_group
+            synchronize()
             slot = int(engine.scheduler.req_to_token_pool.req_to_token[group.all_rows[-1], len(PAIR["a"])])
             engine.spoil_slot(slot)
 

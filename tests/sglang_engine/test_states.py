@@ -10,7 +10,7 @@ import torch
 from promises import PAGE, once, prompt
 from sglang_engine.environment import CORES, NO_BUFFER, ON_GPU, STATES, TWO_RANKS, drafter
 from sglang_engine.harness import Engine
-from sglang_engine.rank import add_noise, edit_state
+from sglang_engine.rank import add_noise, edit_state, synchronize
 
 TOKENS = prompt(2 * PAGE + 9, 11)
 STRATEGIES = {
@@ -34,6 +34,7 @@ def checkpoint(engine, tokens):
     from sglang.srt.mem_cache.radix_cache import RadixKey
     from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 
+    synchronize()
     tree = engine.scheduler.tree_cache
     match = tree.match_prefix(MatchPrefixParams(key=RadixKey(array("q", tokens))))
     slot = tree.tree_core.get_component_device_value(match.best_match_node, ComponentType.MAMBA)
@@ -71,6 +72,7 @@ def midway(engine, faulty):
     engine.flush()
 
     def overwrite():
+        synchronize()
         edit_state(engine.scheduler, int(engine.request("a").kv.mamba_pool_idx), add_noise)
 
     fault = once(engine, "a", 7, overwrite) if faulty else None
