@@ -1,4 +1,4 @@
-#include "engine/heads.h"
+#include "regions/heads.h"
 
 #include "common/region.h"
 #include "engine/calls.h"
@@ -14,7 +14,7 @@ Status add_head_digests(const Source& source, int64_t number, int64_t first_head
     Source one = source;
     one.page_size = one.shape[0] = 1;
     const regions::View head = regions::view_of_page(one);
-    const DigestHeads pass = {
+    const regions::DigestHeads pass = {
         .head = head,
         .heads = source.shape[0],
         .head_stride = source.strides[0],
@@ -22,7 +22,7 @@ Status add_head_digests(const Source& source, int64_t number, int64_t first_head
         .page_size = source.page_size,
         .page_stride = source.page_stride,
         .slot_stride = source.slot_stride,
-        .first_word = (uint64_t(number) << 32) + first_head * DigestHeads::words_of(head),
+        .first_word = (uint64_t(number) << 32) + first_head * regions::DigestHeads::words_of(head),
         .slots = slots,
         .num_listed = count,
         .digests = digests};

@@ -97,8 +97,10 @@ class Search {
       int shift = 0;
       while ((range.high - range.low) >> shift >= Workspace::kCells) ++shift;
       Team::sync();
-      for (int cell = Team::member(); cell < Workspace::kCells; cell += Team::size())
-        workspace_.cells[cell] = workspace_.moments[cell] = 0;
+      for (int cell = Team::member(); cell < Workspace::kCells; cell += Team::size()) {
+        workspace_.cells[cell] = 0;
+        if constexpr (kHasMoments) workspace_.moments[cell] = 0;
+      }
       Team::sync();
       for_tokens(range, [&](Key key, float logit) {
         const Mass mass = measure(logit);

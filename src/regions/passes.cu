@@ -1,5 +1,5 @@
 #include "common/launch.cuh"
-#include "engine/heads.h"
+#include "regions/heads.h"
 #include "regions/passes.h"
 #include "regions/seal.h"
 #include "regions/states_close.h"
@@ -96,7 +96,7 @@ void run_all_items(Cuda cuda, const Several<Pass>& several) {
 template void run_items(Cuda, const HashSealed&, int64_t, int64_t*);
 template void run_team(Cuda, const CloseSeal&);
 template void run_items(Cuda, const DigestTensor&, int64_t, int64_t*);
-template void run_items(Cuda, const engine::DigestHeads&, int64_t, int64_t*);
+template void run_items(Cuda, const DigestHeads&, int64_t, int64_t*);
 template void run_teams(Cuda, const Several<OpenStates>&);
 template void run_all_items(Cuda, const Several<HashStates>&);
 template void run_teams(Cuda, const Several<CloseStates>&);
