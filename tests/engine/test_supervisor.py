@@ -93,6 +93,16 @@ def test_those_who_took_a_block_after_the_damage_are_its_heirs(admitted, heirs):
     assert decision.evict == (blocks(2, 3, 4, 5) if heirs else blocks(2, 3))
 
 
+@pytest.mark.parametrize(("inherits", "fails"), [(False, []), (True, ["heir"])])
+def test_damage_to_a_drafters_pool_fails_only_a_request_that_has_inherited_worse(inherits, fails):
+    (judge := supervisor()).admit("heir", 5 if inherits else 4, 8)
+    judge.forbid_recompute("heir")
+    report = Report(5, {"a": Damage(4, 4), "heir": Damage(9, 5)}, blocks(2), drafts={"heir"})
+    decision = judge.judge(report, 5, blocks_of)
+    assert (decision.heal, list(decision.fail)) == (["a"], fails)
+    assert decision.positions == {"a": 4, "heir": 7 if inherits else 9}
+
+
 def test_a_block_wears_out_at_its_third_damage_not_its_third_report():
     judge = supervisor()
     dates = [(5, 4), (6, 4), (7, 4), (9, 8), (10, 8), (12, 11), (14, 13)]

@@ -1,7 +1,7 @@
 """What a rank tells the scheduler about one check."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Set
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -75,13 +75,22 @@ class Report:
             self.evidence[place] = evidence
 
 
+def _only(first: Report, of_first: Set[str], second: Report, of_second: Set[str]) -> set[str]:
+    """The requests with one kind of damage in either report, and no other kind in the other."""
+    others = (first.requests.keys() - of_first) | (second.requests.keys() - of_second)
+    return {*of_first, *of_second} - others
+
+
 def merge(reports: Iterable[Report | None]) -> Report | None:
     """One verdict from those of all ranks."""
     merged = None
-    explained: set[str] = set()
-    harmed: set[str] = set()
     for report in filter(None, reports):
         merged = merged or Report()
+        merged.drafts = _only(merged, merged.drafts, report, report.drafts)
+        # Damage to a request's cache or to the weights, on any rank, is the cause of its NaN and no second finding.
+        logits = report.logits | merged.logits
+        only_logits = _only(merged, merged.logits.keys(), report, report.logits.keys())
+        merged.logits = {name: bad for name, bad in logits.items() if name in only_logits}
         merged.step = max(merged.step, report.step)
         for request_id, damage in report.requests.items():
             merged.add_damage(request_id, damage)
@@ -95,10 +104,4 @@ def merge(reports: Iterable[Report | None]) -> Report | None:
         merged.weights += report.weights
         merged.fault = merged.fault or report.fault
         merged.digests |= report.digests
-        harmed |= report.requests.keys() - report.drafts
-        merged.drafts = (merged.drafts | report.drafts) - harmed
-        # Damage to a request's cache or to the weights, on any rank, is the cause of its NaN and no second finding.
-        explained |= report.requests.keys() - report.logits.keys()
-        logits = report.logits | merged.logits
-        merged.logits = {name: bad for name, bad in logits.items() if name not in explained}
     return merged

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from kvcanary.engine._events import Events
 from kvcanary.engine._groups import Block
-from kvcanary.engine._report import Report
+from kvcanary.engine._report import Report, note_earliest
 from kvcanary.engine._results import EngineViolation, Findings, without_slot
 from kvcanary.engine._terms import Terms
 from kvcanary.guard._results import CorruptionError, Damage, Reason
@@ -47,9 +47,8 @@ class _Progress:
     goes_on_damaged: bool = False
     """A verdict has named it under `log`, so later NaN is no news."""
 
-    @property
-    def has_tries_left(self) -> bool:
-        return self.recomputable and self.hits + 1 < MOST_HITS
+    def trusted_through(self, damage: Damage) -> int:
+        return max(damage.last_good_step, self.audited_through)
 
 
 class Supervisor:
@@ -130,21 +129,20 @@ class Supervisor:
         decision = Decision(retire=self._strike(report))
         if damaged or not report.requests:
             decision.evict |= report.blocks
-        self._add_heirs(damaged, blocks_of, decision)
+        harmed = {name: each for name, each in damaged.items() if name not in report.drafts}
+        self._add_heirs(harmed, blocks_of, decision)
+        for request_id, damage in harmed.items():
+            note_earliest(damaged, request_id, damage)
+        if report.drafts:
+            self._add_heirs(damaged, blocks_of, decision)
         for request_id, damage in damaged.items():
-            progress = self._requests.get(request_id)
-            # Its tokens are right, so it is left to go on if it cannot be recomputed.
-            if (
-                progress
-                and request_id in report.drafts
-                and self.mode == "heal"
-                and not progress.has_tries_left
-            ):
-                continue
-            self._dropped_through[request_id] = newest_step
-            if progress:
+            if progress := self._requests.get(request_id):
+                # Damage to a drafter's pool leaves its tokens right, so it goes on if it cannot be recomputed.
+                if request_id not in harmed and self.mode == "heal" and self._obstacle(progress, damage):
+                    continue
                 what = "NaN or Inf in the logits" if request_id in report.logits else "corrupt KV cache"
                 self._decide(request_id, progress, damage, what, decision, terms)
+            self._dropped_through[request_id] = newest_step
         return decision if decision.evict or decision.positions or decision.retire else None
 
     def judge_arrival(self, request_id: str, start: int, report: Report, terms: Terms) -> Decision:
@@ -217,6 +215,18 @@ class Supervisor:
                     newly[request_id] = Damage(min(ends) - 1, progress.admitted - 1)
             damaged |= newly
 
+    def _obstacle(self, progress: _Progress, damage: Damage) -> str | None:
+        """Why the request cannot be recomputed."""
+        found = {
+            "the weights that compute it are damaged": self.weights_are_damaged,
+            f"the mode is {self.mode}": self.mode != "heal",
+            "tokens that may have been computed from the damage have left already": progress.last_sent
+            > progress.trusted_through(damage),
+            f"it has been hit {MOST_HITS} times": progress.hits + 1 >= MOST_HITS,
+            "the engine cannot take its last tokens back": not progress.recomputable,
+        }
+        return next((cause for cause, holds in found.items() if holds), None)
+
     def _decide(
         self,
         request_id: str,
@@ -226,20 +236,11 @@ class Supervisor:
         decision: Decision,
         terms: Terms,
     ) -> None:
+        obstacle = self._obstacle(progress, damage)
         progress.hits += 1
-        decision.trusted_through[request_id] = trusted = max(damage.last_good_step, progress.audited_through)
+        decision.trusted_through[request_id] = progress.trusted_through(damage)
         name, told = terms.name(request_id), Damage(damage.position, terms.step(damage.last_good_step))
-        if self.weights_are_damaged:
-            obstacle = "the weights that compute it are damaged"
-        elif self.mode != "heal":
-            obstacle = f"the mode is {self.mode}"
-        elif progress.last_sent > trusted:
-            obstacle = "tokens that may have been computed from the damage have left already"
-        elif progress.hits >= MOST_HITS:
-            obstacle = f"it has been hit {MOST_HITS} times"
-        elif not progress.recomputable:
-            obstacle = "the engine cannot take its last tokens back"
-        else:
+        if obstacle is None:
             decision.heal.append(request_id)
             self.findings.count({"requests_healed": 1})
             self.events.healed(name, told)
