@@ -83,13 +83,16 @@ def damaged_midway(engine, damage, tokens_before, **options):
     return engine.generate(PAIR, NEW, each_turn=fault, **options)
 
 
+def right_answers(unguarded):
+    with unguarded as engine:
+        return engine.generate({"hit": LONGER, "other": PAIR["b"]}, NEW) | engine.generate(PAIR, NEW)
+
+
 class Promises:
     @pytest.fixture(scope="class")
     @classmethod
     def right(cls, start):
-        """What an undamaged engine answers without us."""
-        with start("off") as engine:
-            return engine.generate({"hit": LONGER, "other": PAIR["b"]}, NEW) | engine.generate(PAIR, NEW)
+        return right_answers(start("off"))
 
     @pytest.mark.parametrize("damage", ["overwrite", "spoil_row"])
     def test_1_a_cache_hit_is_audited_and_healed(self, start, right, damage):

@@ -8,7 +8,7 @@ from integrations.transformers.emulation import emulate_streams, stop_quickly
 from integrations.transformers.stepped import Engine, llama
 from integrations.transformers.two_ranks import second_rank
 from kvcanary import CorruptionError
-from promises import LONGER, NEW, PAIR, SHARED, Promises, damaged_hit, damaged_midway
+from promises import LONGER, NEW, PAIR, SHARED, Promises, damaged_hit, damaged_midway, right_answers
 
 
 @pytest.fixture(scope="module")
@@ -29,8 +29,8 @@ class TestTransformers(Promises):
     @pytest.fixture(scope="class", params=[False, True], ids=["sync", "async"])
     @classmethod
     def start(cls, request, device, peer):
-        def start(mode, *, scrub=True, ranks=1):
-            options = {"scrub": scrub, "use_async_batching": request.param}
+        def start(mode, *, scrub=True, ranks=1, use_async_batching=request.param):
+            options = {"scrub": scrub, "use_async_batching": use_async_batching}
             if ranks == 1:
                 return Engine(llama(device), mode, **options)
             if torch.cuda.is_available():
@@ -42,6 +42,12 @@ class TestTransformers(Promises):
             if device.type == "cpu":
                 emulate_streams(patch)
             yield start
+
+    @pytest.fixture(scope="class")
+    @classmethod
+    def right(cls, start):
+        """Unguarded async batching has a race of its own on a busy GPU."""
+        return right_answers(start("off", use_async_batching=False))
 
     def test_6_no_token_waits_when_all_requests_reach_their_limit(self, start):
         def turns(mode):
