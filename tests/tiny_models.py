@@ -26,6 +26,17 @@ _COMMON = {
     "tie_word_embeddings": False,
 }
 _ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_YARN = {
+    "num_key_value_heads": 4,
+    "first_k_dense_replace": 4,
+    "moe_layer_freq": 1,
+    "q_lora_rank": 32,
+    "kv_lora_rank": 512,  # the only widths that SGLang's Triton kernel splits
+    "qk_nope_head_dim": 32,
+    "qk_rope_head_dim": 64,
+    "v_head_dim": 32,
+    "rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 512},
+}
 _KINDS = {
     "llama": ("llama", {}),
     "retrained": ("llama", {"initializer_range": 0.2}),
@@ -57,20 +68,8 @@ _KINDS = {
             "final_logit_softcapping": None,
         },
     ),
-    "latent with yarn": (
-        "deepseek_v3",
-        {
-            "num_key_value_heads": 4,
-            "first_k_dense_replace": 4,
-            "moe_layer_freq": 1,
-            "q_lora_rank": 32,
-            "kv_lora_rank": 512,  # the only widths that SGLang's Triton kernel splits
-            "qk_nope_head_dim": 32,
-            "qk_rope_head_dim": 64,
-            "v_head_dim": 32,
-            "rope_scaling": {"type": "yarn", "factor": 1.0, "original_max_position_embeddings": 512},
-        },
-    ),
+    "latent with yarn": ("deepseek_v3", _YARN),
+    "indexed": ("deepseek_v32", _YARN | {"index_topk": 16, "index_n_heads": 2, "index_head_dim": 128}),
     "shared": (
         "gemma4_text",
         _ALTERNATING

@@ -223,7 +223,7 @@ class Engine:
                 if request := self.request(name := rid.split("/")[1]):
                     row = self.scheduler.req_to_token_pool.req_to_token[request.kv.req_pool_idx]
                     slots = row[: request.kv.kv_committed_len].clone()
-                    self._tables[name] = slots, None if window is None else window[slots]
+                    self._tables[name] = slots, slots if window is None else window[slots]
 
     def computed(self, name):
         return request.kv.kv_committed_len if (request := self.request(name)) else 0

@@ -23,16 +23,24 @@ def _buffers(scheduler, group):
     if hasattr(pool, "swa_kv_pool"):
         pool = (pool.full_kv_pool, pool.swa_kv_pool)[group]
     pool = getattr(pool, "full_kv_pool", pool)
+    if group == 1 and hasattr(pool, "index_key_cache"):  # its scales alone
+        return [each[:, -4 * pool.page_size :].view(torch.float32) for each in pool.index_k_with_scale_buffer]
     if getattr(pool, "k_scale_buffer", None):
         return pool.v_scale_buffer + pool.k_scale_buffer
     buffers = pool.kv_buffer if hasattr(pool, "kv_buffer") else pool.v_buffer + pool.k_buffer
     return [buffer.view(pool.dtype) for buffer in buffers]
 
 
+def _page(buffer, page):
+    if buffer.ndim == 2:  # a value for each slot, in longer pages
+        return buffer.unflatten(1, (-1, PAGE))[divmod(page, buffer.shape[1] // PAGE)]
+    return buffer[page * PAGE : (page + 1) * PAGE]
+
+
 @torch.inference_mode()
 def overwrite(scheduler, page, group, seed):
     """Returns what undoes it."""
-    pages = [buffer[page * PAGE : (page + 1) * PAGE] for buffer in _buffers(scheduler, group)]
+    pages = [_page(buffer, page) for buffer in _buffers(scheduler, group)]
     before, generator = [each.clone() for each in pages], torch.Generator().manual_seed(seed)
     for each in pages:
         each.copy_(torch.randn(each.shape, generator=generator) * 8)

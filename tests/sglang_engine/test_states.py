@@ -276,18 +276,20 @@ def test_a_new_request_that_inherits_a_state_is_reported(models):
 
 def rejected_drafts(engine, faulty):
     """One step keeps the state after its last draft, however many were accepted."""
-    from sglang.srt.speculative import spec_utils
-
     engine.flush()
-    original, pending = spec_utils._verify_commit_step_indices, [True] * faulty
+    backend, name = (
+        engine.scheduler.tp_worker.model_runner.attn_backend,
+        "update_mamba_state_after_mtp_verify",
+    )
+    original, pending = getattr(backend, name), [True] * faulty
 
-    def indices(**told):
-        accepted, tracked = original(**told)
-        if pending and bool((accepted == 0).all()) and pending.pop():
-            accepted = accepted + told["draft_token_num"] - 1
-        return accepted, tracked
+    def commit(*, last_correct_step_indices, **told):
+        kept = last_correct_step_indices
+        if pending and bool((kept == 0).all()) and pending.pop():
+            kept = kept + engine.scheduler.server_args.speculative_num_draft_tokens - 1
+        original(last_correct_step_indices=kept, **told)
 
-    with mock.patch.object(spec_utils, "_verify_commit_step_indices", indices):
+    with mock.patch.object(backend, name, commit):
         return engine.generate({"a": TOKENS[:5]}, 9)
 
 

@@ -77,7 +77,10 @@ def _copy_rows(src_layers, dst_layers, src_indices, dst_indices, page_size):
 # HiCache's copies are made at once. All that decides on them is SGLang's own.
 _HOST_TRANSFERS = {
     f"{_SERVER}.mem_cache.pool_host.base.HostKVCache.pin_memory": property(lambda _: False, lambda *_: None),
-    f"{_SERVER}.mem_cache.pool_host.mha.transfer_kv_direct": _copy_rows,
+    **{
+        f"{_SERVER}.mem_cache.pool_host.{kind}.transfer_kv_direct": _copy_rows
+        for kind in ("mha", "mla", "dsa")
+    },
     "torch.cpu.Event": _Done,
     "torch.cpu.Stream": _Done,
 }

@@ -14,6 +14,14 @@ class Block(NamedTuple):
     id: int
 
 
+def split_pages(name: str, cache: Tensor, value_bytes: int) -> dict[str, Tensor]:
+    """Of bytes [pages, rows, row], where each page really holds all its rows' values, and then all their scales."""
+    pages, rows, _ = cache.shape
+    flat, edge = cache.view(pages, -1), rows * value_bytes
+    parts = {name: flat[:, :edge], f"{name}.scales": flat[:, edge:]}
+    return {part: view.unflatten(1, (rows, 1, -1)) for part, view in parts.items()}
+
+
 @dataclass(frozen=True, kw_only=True)
 class LayerGroup:
     """Layers that share a block table, and so a Guard."""

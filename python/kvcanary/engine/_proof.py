@@ -1,6 +1,6 @@
 """The start-up proof that our views of a layer's cache are what the engine writes."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +11,10 @@ _UNTOUCHED = 0x55
 
 def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGERS[tensor.element_size()])
+
+
+def ordinary_values(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.linspace(0.5, 2, shape[-1], device=device).to(dtype).expand(*shape).contiguous()
 
 
 def writes_land_in(

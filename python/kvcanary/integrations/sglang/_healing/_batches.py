@@ -30,12 +30,6 @@ def _parents(first_children: Tensor, next_siblings: Tensor) -> Tensor:
     return parents.gather(1, eldest[:, :size]).flatten()
 
 
-def frozen(batch: Batch) -> Batch:
-    """For use after the forward, when a speculative worker has changed its tensors."""
-    names = ("rows", "prefix_lens", "slots")  # the others are our own
-    return replace(batch, **{name: getattr(batch, name).clone() for name in names})
-
-
 def _drafters_batch(target: Batch) -> Batch:
     """It fills the same slots, as a chain."""
     assert target.history is not None
@@ -46,14 +40,20 @@ def _drafters_batch(target: Batch) -> Batch:
         positions = (lengths[:, None] + drafts).flatten()
     zeros = torch.zeros_like(positions)
     history = zeros[:1].expand_as(target.history)
-    return replace(frozen(target), tokens=zeros, positions=positions, parents=None, history=history)
+    return replace(target, tokens=zeros, positions=positions, parents=None, history=history)
 
 
 class Batches:
     def __init__(self, scheduler: Any, caches: Sequence[Cache]) -> None:
         self._table = scheduler.req_to_token_pool.req_to_token
-        self._maps = [cache.window_map for cache in caches if not cache.group.is_drafters]
-        self._has_drafter = caches[-1].group.is_drafters
+        self._targets = [cache for cache in caches if not cache.group.is_drafters]
+        self.has_drafter = len(self._targets) < len(caches)
+        self._has_states = scheduler.is_hybrid_ssm
+        self._page_tables = {
+            size: torch.zeros_like(self._table[:, ::size])
+            for cache in caches
+            if (size := cache.page_size) > 1
+        }
         self._edits_inputs = scheduler.model_config.is_multimodal
         self._device = device = self._table.device
         rows, longest = self._table.shape
@@ -70,7 +70,7 @@ class Batches:
 
     @property
     def nbytes(self) -> int:
-        return self._history.nbytes + self._identities.nbytes
+        return sum(each.nbytes for each in (self._history, self._identities, *self._page_tables.values()))
 
     def identity_of(self, request: Any) -> int:
         """It draws the distinctions that the radix tree draws."""
@@ -106,7 +106,7 @@ class Batches:
         tokens, positions, mode, parents = inputs.input_ids, inputs.positions, inputs.forward_mode, None
         starts = self._one_each(inputs.batch_size)
         # Models and backends clamp placeholders and shift positions in place.
-        if self._edits_inputs or self._has_drafter or not mode.is_decode():
+        if self._edits_inputs or self.has_drafter or not mode.is_decode():
             tokens, positions = tokens.clone(), positions.clone()
         if mode.is_decode():
             lengths = positions
@@ -118,20 +118,26 @@ class Batches:
         else:
             lengths = inputs.extend_prefix_lens
             starts = torch.nn.functional.pad(inputs.extend_seq_lens.cumsum(0), (1, 0))
+        rows, slots = inputs.req_pool_indices, inputs.out_cache_loc
+        # These are read after the forward, when a speculative worker has changed its tensors.
+        if self.has_drafter or (self._has_states and mode.is_target_verify()):
+            rows, lengths, slots = rows.clone(), lengths.clone(), slots.clone()
+        for size, pages in self._page_tables.items():
+            pages[rows] = self._table[rows, ::size] // size
         batches = [
             Batch(
-                block_table=self._table,
-                rows=inputs.req_pool_indices,
+                block_table=self._page_tables.get(cache.page_size, self._table),
+                rows=rows,
                 prefix_lens=lengths,
                 query_starts=starts,
                 tokens=tokens,
                 positions=positions,
-                slots=inputs.out_cache_loc,
+                slots=slots,
                 parents=parents,
                 history=self._history,
                 identities=self._identities,
-                window_map=window_map,
+                window_map=cache.window_map,
             )
-            for window_map in self._maps
+            for cache in self._targets
         ]
-        return [*batches, _drafters_batch(batches[0])] if self._has_drafter else batches
+        return [*batches, _drafters_batch(batches[0])] if self.has_drafter else batches

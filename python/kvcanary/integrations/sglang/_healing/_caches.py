@@ -1,17 +1,27 @@
-"""SGLang's pools as LayerGroups. Its tables list slots whatever its page size, so our pages have one slot."""
+"""SGLang's pools as LayerGroups. Its tables list slots whatever its page size, so our pages have one slot.
 
+Only an indexer's have more: each keeps all its keys, and then all their scales.
+"""
+
+import functools
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from sglang.srt.layers.radix_attention import AttentionType, RadixAttention
-from sglang.srt.mem_cache.memory_pool import HybridLinearKVPool, MHATokenToKVPool, MLATokenToKVPool
+from sglang.srt.mem_cache.memory_pool import (
+    DSATokenToKVPool,
+    HybridLinearKVPool,
+    MHATokenToKVPool,
+    MLATokenToKVPool,
+)
 from sglang.srt.mem_cache.swa_memory_pool import SWAKVPool
 from torch import Tensor
 
 from kvcanary.engine._groups import LayerGroup
-from kvcanary.engine._proof import writes_land_in
+from kvcanary.engine._proof import ordinary_values, writes_land_in
+from kvcanary.integrations.sglang._healing._indexer import indexer_group, indexer_obstacle, write_latent
 from kvcanary.integrations.sglang._healing._support import refusal
 
 _LEAST_SLOTS_PER_BLOCK = 16  # or an overwritten stretch would be an event for each slot
@@ -26,13 +36,21 @@ class Cache:
     window_map: Tensor | None
     """From the slots in SGLang's tables to this pool's, if they differ."""
 
-    def slots_of(self, table: Tensor) -> Tensor:
+    @functools.cached_property
+    def page_size(self) -> int:
+        return self.group.first_view.shape[1]
+
+    def pages_of(self, table: Tensor) -> Tensor:
+        if self.page_size > 1:
+            return table[:: self.page_size] // self.page_size
         return table if self.window_map is None else self.window_map[table]
 
 
 def _obstacle(pool: Any) -> str | None:
     if type(pool) is MLATokenToKVPool:
         return None
+    if type(pool) is DSATokenToKVPool:
+        return indexer_obstacle(pool)
     if type(pool) is not MHATokenToKVPool:
         return f"a cache that a {type(pool).__name__} keeps"
     if pool.is_quantized_kv_cache and (pool.k_scale_buffer is None or pool.native_k_scale_buffer is not None):
@@ -45,13 +63,15 @@ def _obstacle(pool: Any) -> str | None:
 def _buffers(pool: Any, index: int) -> dict[str, Tensor]:
     if obstacle := _obstacle(pool):
         raise refusal(f"it cannot follow {obstacle}")
-    if type(pool) is MLATokenToKVPool:
+    if isinstance(pool, MLATokenToKVPool):
         buffers = {"kv": pool.kv_buffer[index]}
     else:
         buffers = {"k": pool.k_buffer[index], "v": pool.v_buffer[index]}
     dtype = pool.dtype  # it decides where the Guard looks for NaN
     if type(pool) is MHATokenToKVPool and pool.is_quantized_kv_cache:
         buffers |= {"k_scales": pool.k_scale_buffer[index], "v_scales": pool.v_scale_buffer[index]}
+        dtype = torch.uint8
+    elif type(pool) is DSATokenToKVPool and pool.dsa_kv_cache_store_fp8:  # with scales and bf16 in each row
         dtype = torch.uint8
     # Memory past the pool's size may be unmapped.
     return {name: buffer[: pool.size + pool.page_size].view(dtype) for name, buffer in buffers.items()}
@@ -60,17 +80,17 @@ def _buffers(pool: Any, index: int) -> dict[str, Tensor]:
 def _write_token(pool: Any, index: int, slot: int) -> None:
     """Through the call with which attention backends store their keys and values."""
     buffers = _buffers(pool, index)
+    if type(pool) is DSATokenToKVPool:
+        write_latent(pool, index, slot)
+        return
     # A cache with block scales takes floats, and packs two in a byte.
     dtype, packed = (torch.bfloat16, 2) if "k_scales" in buffers else (pool.dtype, 1)
     rows = [
-        torch.linspace(0.5, 2, packed * buffer.shape[-1], device=buffer.device)
-        .to(dtype)
-        .expand(1, buffer.shape[1], -1)
+        ordinary_values((1, buffer.shape[1], packed * buffer.shape[-1]), dtype, buffer.device)
         for buffer in list(buffers.values())[:2]
     ]
     slots = torch.tensor([slot], device=rows[0].device)
-    keys, values = rows[0].contiguous(), rows[-1].contiguous()
-    pool.set_kv_buffer(None, slots, keys, values, layer_id_override=pool.start_layer + index)
+    pool.set_kv_buffer(None, slots, rows[0], rows[-1], layer_id_override=pool.start_layer + index)
 
 
 def _views(pool: Any, index: int, layer: int) -> dict[str, Tensor]:
@@ -107,7 +127,10 @@ def _targets_caches(scheduler: Any) -> list[Cache]:
         return [Cache(pool.full_kv_pool, _group(pool.full_kv_pool, indices), None)]
     if type(pool) is not SWAKVPool:
         indices = {pool.start_layer + index: index for index in range(pool.layer_num)}
-        return [Cache(pool, _group(pool, indices), None)]
+        latent = Cache(pool, _group(pool, indices), None)
+        return (
+            [latent, Cache(pool, indexer_group(pool), None)] if type(pool) is DSATokenToKVPool else [latent]
+        )
     full, sliding = (
         {layer: index for layer, (index, slides) in pool.layers_mapping.items() if slides == wanted}
         for wanted in (False, True)
@@ -131,7 +154,9 @@ def _drafters_cache(scheduler: Any, targets: Sequence[Cache]) -> Cache | None:
         return None
     runner = scheduler.draft_worker.draft_worker.draft_runner
     pool, first = runner.token_to_kv_pool, scheduler.model_config.num_hidden_layers
-    if _obstacle(pool) or runner.runner_ids.is_fused_draft or pool.size < targets[0].pool.size:
+    if _obstacle(pool) or type(pool) is DSATokenToKVPool:
+        return None
+    if runner.runner_ids.is_fused_draft or pool.size < targets[0].pool.size:
         return None
     group = _group(pool, {first + index: index for index in range(pool.layer_num)})
     layers = {
@@ -142,6 +167,6 @@ def _drafters_cache(scheduler: Any, targets: Sequence[Cache]) -> Cache | None:
 
 
 def read_caches(scheduler: Any) -> list[Cache]:
-    """Full attention, then any sliding window, then any drafter."""
+    """Full attention, then any sliding window or indexer, then any drafter."""
     caches = _targets_caches(scheduler)
     return [*caches, *filter(None, [_drafters_cache(scheduler, caches)])]

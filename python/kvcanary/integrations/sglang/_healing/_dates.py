@@ -1,4 +1,4 @@
-"""When damage came. A Guard dates a page by its newest sample, and our pages here have only one slot."""
+"""When damage came. A Guard dates a page by its newest sample, and most of ours here have only one slot."""
 
 import itertools
 from collections import defaultdict
@@ -12,7 +12,7 @@ from kvcanary.guard._results import Reason
 from kvcanary.integrations.sglang._healing._checks import Holding
 
 Slot = tuple[int, int]
-"""A pool, and a slot in it."""
+"""A pool, and one of our pages in it."""
 
 
 def _by_stretch(found: Mapping[Slot, EngineViolation]) -> dict[Slot, int]:
@@ -36,10 +36,10 @@ def refine(reports: Sequence[Report], holdings: Iterable[Holding]) -> None:
     slots_of: dict[str | None, set[Slot]] = defaultdict(set)
     dates_of: dict[str | None, list[int]] = defaultdict(list)
     for _, block, found in itertools.chain.from_iterable(report.violations for report in reports):
-        if block is None or found.slot is None:
+        if block is None or found.page is None:
             dates_of[found.request_id].append(found.step - 1)
             continue
-        slots_of[found.request_id].add(slot := (block.pool, found.slot))
+        slots_of[found.request_id].add(slot := (block.pool, found.page))
         if Reason.BYTES in found.reasons:
             sampled.setdefault(slot, found)
         else:

@@ -1,6 +1,7 @@
 """HiCache loads a layer at a time during the forward. One that lands after its wait is right by any later audit."""
 
-from collections.abc import Container, Iterable
+from collections import deque
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import replace
 
 import torch
@@ -13,9 +14,10 @@ from kvcanary.engine._report import Report
 from kvcanary.engine._results import without_slot
 from kvcanary.engine._to_host import Milestone
 from kvcanary.guard._results import Damage, Reason
+from kvcanary.integrations.sglang._healing._streams import kept
 
 
-class Landing:
+class _Landing:
     """One load into the first group. `slots` are those that have records."""
 
     def __init__(self, rank: RankGuard, slots: Tensor) -> None:
@@ -60,3 +62,35 @@ class Landing:
         report.add_evidence((rank, None), place._replace(origin="offloaded"))
         report.counts["violations_found"] = len(report.violations)
         return report
+
+
+class Landings:
+    def __init__(self, rank: RankGuard) -> None:
+        self._rank = rank
+        self.expected: dict[int, Tensor | None] = {}
+        """By SGLang's number of a load, the slots with records that it fills."""
+        self._current: _Landing | None = None
+        self._ended: deque[_Landing] = deque()
+
+    def begin(self, load: int) -> None:
+        """Of the forward that waits for that load."""
+        if (slots := self.expected.pop(load, None)) is not None:
+            self._current = _Landing(self._rank, kept(slots))
+
+    def compare(self, index: int) -> None:
+        if self._current is not None:
+            self._current.compare(index)
+
+    def end(self, hits: Iterable[Prefix]) -> None:
+        if self._current is not None:
+            self._current.end(self._rank.steps, hits)
+            self._ended.append(self._current)
+            self._current = None
+
+    def reports(self, through: int | None, others: Sequence[Report | None]) -> list[Report | None]:
+        """Of the forwards up to that check, or of all. `others` are those checks' own."""
+        reports: list[Report | None] = []
+        while self._ended and (through is None or self._ended[0].step <= through):
+            damaged = {name for each in (*others, *reports) if each for name in each.requests}
+            reports.insert(0, self._ended.popleft().report(damaged))
+        return reports

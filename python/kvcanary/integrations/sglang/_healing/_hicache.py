@@ -14,7 +14,8 @@ from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
 from kvcanary.engine._host_records import HostRecords
 from kvcanary.engine._prefixes import Load
-from kvcanary.integrations.sglang._healing._checks import Checks, kept
+from kvcanary.integrations.sglang._healing._checks import Checks
+from kvcanary.integrations.sglang._healing._streams import kept
 
 Original = Callable[..., Any]
 _MILLISECONDS_FOR_STORAGE = 5000
@@ -94,13 +95,12 @@ class HiCache:
             return original()
         slots = self._fuse.run(self._copy_in)
         number = original()
-        self._checks.loading[number] = slots
+        self._checks.landings.expected[number] = slots
         return number
 
     def _wait(self, original: Original, layer: int) -> None:
         original(layer)
-        if self._checks.landing is not None:
-            self._fuse.run(self._checks.landing.compare, layer)
+        self._fuse.run(self._checks.landings.compare, layer)
 
     def _plan_load(self, original: Original, parameters: Any) -> Any:
         queued = len(self._controller.load_queue)
@@ -109,7 +109,7 @@ class HiCache:
         return result
 
     def _copy_out(self) -> None:
-        with self._checks.in_turn():
+        with self._checks.streams.in_turn():
             for index, host, device in _transfers(self._controller.write_queue, self._pools):
                 self._records.keep(index, host, kept(device))
                 self._known[index][host] = True
@@ -118,7 +118,7 @@ class HiCache:
         """Returns the slots whose layers can be compared as they land."""
         # The load waits for the stream of the forwards, and may fill slots that are yet to be audited.
         self._checks.send_audits()
-        with self._checks.in_turn():
+        with self._checks.streams.in_turn():
             recorded = []
             for index, host, device in _transfers(self._controller.load_queue, self._pools):
                 known = self._known[index][host]
@@ -138,7 +138,11 @@ class HiCache:
         request = parameters.req
         prefix = self._checks.prefix(request, self._tree.path_device_indices(parameters.best_match_node))
         tables = [torch.as_tensor(table).cpu() for table in prefix.tables]
-        start = min(int(torch.isin(tables[index], slots).nonzero()[0]) for index, slots in unknown)
+        sizes = [cache.page_size for cache in self._checks.caches]
+        start = min(
+            sizes[index] * int(torch.isin(tables[index], slots // sizes[index]).nonzero()[0])
+            for index, slots in unknown
+        )
         tokens = request.full_untruncated_fill_ids[: prefix.length]
         self._checks.loads.append(Load(prefix._replace(tables=tables), start, tokens))
         self._checks.counts["pages_unverified"] += (prefix.length - start) // self._tree.page_size

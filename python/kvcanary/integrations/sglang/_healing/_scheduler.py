@@ -20,6 +20,7 @@ from kvcanary.integrations.sglang._healing._hicache import HiCache
 from kvcanary.integrations.sglang._healing._ranks import Ranks
 from kvcanary.integrations.sglang._healing._requests import Requests
 from kvcanary.integrations.sglang._healing._slotted import wrap_slotted
+from kvcanary.integrations.sglang._healing._state_checks import StateChecks
 from kvcanary.integrations.sglang._healing._sweep import Sweep
 from kvcanary.integrations.sglang._healing._tree import Tree
 
@@ -59,7 +60,8 @@ class SchedulerGuard:
         self._processing: tuple[Any, Any] | None = None
         self._merged_through = 0
         self._speculates = not scheduler.spec_algorithm.is_none()
-        self._keeps_live_states = bool(checks.states) and not tree.enable_mamba_extra_buffer
+        self._slides = any(cache.group.window for cache in checks.caches)
+        self._live_states = None if tree.enable_mamba_extra_buffer else checks.state_checks
         hooks.wrap(scheduler, "run_batch", self._run_batch)
         hooks.wrap(scheduler, "process_batch_result", self._process)
         hooks.wrap(scheduler, "on_idle", self._idle)
@@ -80,11 +82,23 @@ class SchedulerGuard:
         hooks.wrap(tree, "reset", self._reset)
         for index, cache in enumerate(checks.caches[checks.targets]):
             hooks.wrap(cache.pool, "move_kv_cache", functools.partial(self._move, index))
-        if checks.states:
-            hooks.wrap(runner, "_maybe_execute_deferred_mamba_cow_and_clear", self._place_states)
-            hooks.wrap(scheduler.req_to_token_pool.mamba_pool, "copy_from", self._copy_states)
+        if states := checks.state_checks:
+            hooks.wrap(
+                runner,
+                "_maybe_execute_deferred_mamba_cow_and_clear",
+                functools.partial(self._place_states, states),
+            )
+            hooks.wrap(
+                scheduler.req_to_token_pool.mamba_pool,
+                "copy_from",
+                functools.partial(self._copy_states, states),
+            )
             if self._speculates:
-                hooks.wrap(runner.attn_backend, "update_mamba_state_after_mtp_verify", self._commit_states)
+                hooks.wrap(
+                    runner.attn_backend,
+                    "update_mamba_state_after_mtp_verify",
+                    functools.partial(self._commit_states, states),
+                )
         wrap_slotted(scheduler.output_streamer, {"stream_output": self._stream})
         wrap_slotted(scheduler.beam_coordinator, {"_free_member_rows": self._end_beams})
 
@@ -195,18 +209,18 @@ class SchedulerGuard:
         self._fuse.run(self._checks.follow_move, index, target, source)
         original(target, source)
 
-    def _place_states(self, original: Original, inputs: Any) -> None:
+    def _place_states(self, states: StateChecks, original: Original, inputs: Any) -> None:
         original(inputs)
-        self._fuse.run(self._checks.verify_states)
+        self._fuse.run(states.verify)
 
-    def _copy_states(self, original: Original, source: Any, target: Any) -> None:
-        self._fuse.run(self._checks.follow_state_copy, source, target)
+    def _copy_states(self, states: StateChecks, original: Original, source: Any, target: Any) -> None:
+        self._fuse.run(states.follow_copy, source, target)
         original(source, target)
 
-    def _commit_states(self, original: Original, **told: Any) -> None:
+    def _commit_states(self, states: StateChecks, original: Original, **told: Any) -> None:
         original(**told)
         if self._launching is not None:
-            self._fuse.run(self._checks.follow_commit, told)
+            self._fuse.run(states.commit, told)
 
     def _runs(self, request: Any) -> bool:
         return self._running.get(request.rid) is request
@@ -231,15 +245,15 @@ class SchedulerGuard:
             self._supervisor.admit(request.rid, step, cached)
         self._arrivals = []
         if self._speculates:  # the worker goes on to change the step's tensors
-            self._checks.join()
+            self._checks.streams.join()
 
     def _after_launch(self, batch: Any) -> None:
         if self._speculates:
             self._checks.end_drafting()
         self._checks.send_audits()
         # For these, the scheduler changes its tables at every step.
-        if self._speculates or batch.beam_tail is not None or len(self._checks.caches) > 1:
-            self._checks.fence()
+        if self._speculates or batch.beam_tail is not None or self._slides:
+            self._checks.streams.fence()
 
     def _after_processing(self, batch: Any) -> None:
         names = [each.rid for each in batch.reqs if self._runs(each) and each is not batch.chunked_req]
@@ -261,7 +275,7 @@ class SchedulerGuard:
         if not self._runs(request):
             return None
         del self._running[request.rid]
-        self._checks.fence()
+        self._checks.streams.fence()
         self._checks.exits.append(holding := self._checks.holding(request))
         return holding
 
@@ -273,14 +287,14 @@ class SchedulerGuard:
     def _before_checkpoint(self, request: Any) -> Holding | None:
         if not self._runs(request) or self._scheduler.disable_radix_cache:
             return None
-        self._checks.fence()
+        self._checks.streams.fence()
         return self._checks.holding(request)
 
     def _after_insert(self, parameters: Any, result: Any) -> None:
         self._sweep.inserted(result.last_device_node)
         # With the extra buffer, the forward that wrote a checkpoint has hashed it.
-        if self._keeps_live_states and parameters.mamba_value is not None and not result.mamba_exist:
-            self._checks.keep_states(parameters.mamba_value)
+        if self._live_states and parameters.mamba_value is not None and not result.mamba_exist:
+            self._live_states.keep(parameters.mamba_value)
         if result.prefix_len > parameters.prev_prefix_len:
             self._merged_through = result.prefix_len
 

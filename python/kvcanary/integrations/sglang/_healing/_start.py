@@ -84,8 +84,8 @@ def _start(scheduler: Any, settings: Settings) -> None:
     unguarded = list(checks.unguarded)
     if scheduler.enable_hicache_storage:
         unguarded.append("pages on their way through HiCache's storage, which are taken as they come")
-    layers = [layer for group in checks.rank.groups for layer in group.layers]
-    state_layers = sorted(layer for group in checks.states for layer in group.layers)
+    layers = sorted({layer for group in checks.rank.groups for layer in group.layers})
+    state_layers = sorted({layer for group in checks.states for layer in group.layers})
     events.started(
         settings.mode,
         layers,

@@ -1,21 +1,13 @@
-"""A hybrid model's recurrent states, and the slots that each forward reads and writes.
-
-A request has one live slot. The tree's checkpoints are slots of the same pool, and a hit copies one into the live slot.
-With SGLang's extra buffer a forward fills a spare slot of the request, which is then given to the tree. Without, the
-scheduler copies the live slot for the tree, or gives it away at the request's end.
-"""
+"""A hybrid model's recurrent states, and whether we can follow them."""
 
 from typing import Any
 
-import torch
 from sglang.srt.kernel_plugins.nvidia.binding import built_megakernel
 from sglang.srt.mem_cache.memory_pool import MambaPool
 from sglang.srt.runtime_context import get_exec, get_spec
 
 from kvcanary._text import spans
-from kvcanary.engine._states import RankStates, StateAccess, StateGroup
-from kvcanary.guard._batch import Batch
-from kvcanary.integrations.sglang._healing._batches import frozen
+from kvcanary.engine._states import StateGroup
 from kvcanary.integrations.sglang._healing._caches import KNOWN_DRAFTERS
 
 STATES = 3
@@ -67,56 +59,3 @@ def read_states(scheduler: Any) -> tuple[list[StateGroup], list[str]]:
         views = {f"conv{nth}": view for nth, view in enumerate(state.conv)} | {"temporal": state.temporal}
         layers[layer] = {f"layers.{layer}.{name}": view for name, view in views.items() if view.numel()}
     return [StateGroup(layers, reserved_blocks=(0,), pool=STATES)], []
-
-
-class StateTable:
-    def __init__(self, scheduler: Any) -> None:
-        self._live_slots = scheduler.req_to_token_pool.req_index_to_mamba_index_mapping
-        self._drafts: tuple[Batch, torch.Tensor] | None = None
-        """The batch and live slots of a forward that verifies drafts, which leaves its states in scratch memory."""
-
-    @property
-    def awaits_commit(self) -> bool:
-        return self._drafts is not None
-
-    def describe(self, scheduled: Any, inputs: Any, batch: Batch) -> StateAccess:
-        """Of a ScheduleBatch and its ForwardBatch. A decode step that takes no checkpoint launches one lookup.
-
-        SGLang zeroes a new request's slot, since some kernels read it. So that is a read too, and is checked.
-        """
-        live = self._live_slots.index_select(0, inputs.req_pool_indices)
-        takes, spare = inputs.mamba_track_mask, inputs.mamba_track_indices
-        if inputs.forward_mode.is_decode():
-            if takes is None or not any(scheduled.mamba_track_mask_cpu):
-                return StateAccess(live, None, live)
-            return StateAccess(live, None, live, live.where(takes, -1), copied_to=spare)
-        assert batch.query_starts is not None
-        assert batch.tokens is not None
-        if inputs.forward_mode.is_target_verify():
-            self._drafts = frozen(batch), live
-            return StateAccess(live, None, live.new_full(batch.tokens.shape, -1))
-        firsts, lasts = batch.query_starts[:-1], batch.query_starts[1:] - 1
-        writes = live.new_full((len(batch.tokens),), -1).index_copy_(0, lasts, live)
-        if takes is None or not any(inputs.mamba_prefill_track_mask_cpu):
-            return StateAccess(live, None, writes)
-        checkpoints = spare.where(takes, -1)
-        tokens = torch.clamp(firsts + inputs.mamba_track_aligned_lens() - 1, firsts, lasts)
-        also_writes = checkpoints.new_full(writes.shape, -1).index_copy_(0, tokens, checkpoints)
-        return StateAccess(live, None, writes, checkpoints, also_writes=also_writes)
-
-    def commit(
-        self,
-        states: RankStates,
-        accepted: torch.Tensor,
-        spare: torch.Tensor | None,
-        tracked: torch.Tensor | None,
-    ) -> None:
-        """A live slot now has the state after the `accepted` draft, and a `spare` one that after the `tracked`."""
-        assert self._drafts is not None
-        (batch, live), self._drafts = self._drafts, None
-        assert batch.tokens is not None
-        drafts = torch.arange(len(batch.tokens) // len(live), device=live.device)
-        states.record(STATES, batch, live[:, None].where(drafts == accepted[:, None], -1).flatten())
-        if spare is not None and tracked is not None:
-            states.record(STATES, batch, spare[:, None].where(drafts == tracked[:, None], -1).flatten())
-            states.checkpoint(STATES, spare.where(tracked >= 0, -1))

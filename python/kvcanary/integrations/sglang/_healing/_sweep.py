@@ -27,7 +27,7 @@ class Sweep:
         self._core, self._checks, self._rank = tree.tree_core, checks, checks.rank
         groups = self._rank.groups
         self._components = [ComponentType.SWA if group.window else ComponentType.FULL for group in groups]
-        slot_bytes = sum(view[0].nbytes for group in groups for view in group.sources.values())
+        slot_bytes = sum(view[0, 0].nbytes for group in groups for view in group.sources.values())
         self._slots_per_slice = max(_BYTES_PER_SLICE[self._rank.device.type] // slot_bytes, 1)
         views = [view for group in checks.states for view in group.views.values()]
         self._slots_per_state = -(-sum(view[0].nbytes for view in views) // slot_bytes)
@@ -69,7 +69,7 @@ class Sweep:
                 break
         else:
             self._round, self._next_round = None, time.monotonic() + _SECONDS_BETWEEN_ROUNDS
-        with self._checks.in_turn():
+        with self._checks.streams.in_turn():
             for index, ranges in enumerate(positions):
                 if ranges:
                     self._rank.sweep(

@@ -12,7 +12,7 @@ from sglang.srt.mem_cache.unified_cache.component_type import ComponentType
 from kvcanary.engine._groups import Block
 
 NODES = -1
-"""The `pool` of a Block that is a node. The groups have 0 and 1, and states 3."""
+"""The `pool` of a Block that is a node. The caches' pools count from 0."""
 
 
 class Tree:

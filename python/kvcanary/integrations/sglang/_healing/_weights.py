@@ -44,7 +44,7 @@ def seal_weights(scheduler: Any, settings: Settings, rank: int, device: torch.de
 
 
 class WeightUpdates:
-    """`in_turn` is Checks.in_turn."""
+    """`in_turn` is Streams.in_turn."""
 
     def __init__(
         self, updater: Any, weights: RankWeights, in_turn: Callable[[], AbstractContextManager[None]]

@@ -1,0 +1,70 @@
+"""DeepSeek V3.2's pool. The damage to the indexer is to its scales, so that other tokens are attended to."""
+
+from unittest import mock
+
+import pytest
+
+from features import check_feature, outcome
+from promises import LONGER, NEW, PAGE, prompt
+from sglang_engine.environment import HICACHE, drafter
+from sglang_engine.harness import Engine
+from sglang_engine.sparse_attention import sparse_attention
+
+OPTIONS = {"dtype": "bfloat16", "page_size": 2 * PAGE, "attention_backend": "triton"}
+INDEXER = 1
+
+
+@pytest.fixture(autouse=True)
+def stand_in():
+    with sparse_attention():
+        yield
+
+
+def ask(engine):
+    return engine.generate({"hit": LONGER}, NEW)["hit"]
+
+
+@pytest.mark.parametrize("feature", ["bf16", "fp8", "speculation"])
+def test_a_damaged_latent_or_indexer_is_healed(models, feature):
+    options = {
+        "bf16": {},
+        "fp8": {"kv_cache_dtype": "fp8_e4m3"},
+        "speculation": drafter(models["llama"], 1),
+    }[feature]
+    started, _ = check_feature(
+        Engine, models["indexed"], groups=(0, INDEXER), first_tokens=4, **OPTIONS | options
+    )
+    assert started["layers"][:4] == [0, 1, 2, 3]
+
+
+def test_the_sweep_evicts_it(models):
+    with Engine(models["indexed"], "heal", **OPTIONS) as engine:
+        right = ask(engine)
+        engine.overwrite(engine.page("hit", 3 * PAGE), group=INDEXER)
+        engine.sweep()
+        (found,) = engine.events("damage")
+        assert (found["position"], found["sources"][0]) == (3 * PAGE, "layers.0.indexer.scales")
+        again = ask(engine)
+        assert (again, outcome(engine)[1:]) == (right, (0, 0))
+        assert again.cached < 3 * PAGE
+
+
+def test_an_indexer_that_is_left_out_of_a_load_from_the_host(models):
+    def from_host(engine, faulty):
+        for seed in range(3):
+            engine.generate({"filler": prompt(4 * PAGE + 1, 70 + seed)}, 1)
+            engine.rest()
+        host = engine.scheduler.tree_cache.host_pool_group.get_pool("indexer")
+        load = host.load_to_device_per_layer
+        with mock.patch.object(host, "load_to_device_per_layer", side_effect=None if faulty else load):
+            return ask(engine)
+
+    options = OPTIONS | HICACHE | {"max_total_tokens": 10 * PAGE}
+    with Engine(models["indexed"], "off", **options) as engine:
+        right = ask(engine)
+        assert from_host(engine, True) != right
+    with Engine(models["indexed"], "heal", **options) as engine:
+        ask(engine)
+        loaded = from_host(engine, False)
+        assert (loaded, loaded.cached, outcome(engine)) == (right, 4 * PAGE, (0, 0, 0))
+        assert (from_host(engine, True), outcome(engine)[1:]) == (right, (1, 0))
