@@ -100,6 +100,34 @@ class DictConnector(KVConnectorBase_V1, SupportsHMA):
         return None, arrived
 
 
+class LayerwiseConnector(DictConnector):
+    """A layer's pages land at the wait for it. Those of the `late` layer land at the next wait."""
+
+    late = None
+
+    def start_load_kv(self, forward_context, **kwargs):
+        self._due = [
+            (name, cache, block, page)
+            for key, block in self._get_connector_metadata().loads
+            for name, cache, page in zip(
+                self._groups[key[1]].layer_names, self._layers[key[1]], STORE[key], strict=True
+            )
+        ]
+        self._waited = []
+
+    def wait_for_layer_load(self, layer_name):
+        self._waited.append(layer_name)
+        landed = self._waited[:-1] if f".{self.late}." in layer_name else self._waited
+        for name, cache, block, page in self._due:
+            if name in landed:
+                cache[block] = page
+        self._due = [each for each in self._due if each[0] not in landed]
+
+    def register_kv_caches(self, kv_caches):
+        super().register_kv_caches(kv_caches)
+        self._due, self._waited = [], []
+
+
 PARKED = {}
 """By the prefill's request id, for each group and each of its blocks, that group's layers."""
 

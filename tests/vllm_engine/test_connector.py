@@ -1,18 +1,20 @@
 """Beside a user's connector, whose pages come with no records."""
 
+from unittest import mock
+
 import pytest
 
 from promises import LONGER, NEW, PAGE, PAIR, SHARED, once
-from vllm_engine.connector import STORE
+from vllm_engine.connector import STORE, LayerwiseConnector
 from vllm_engine.harness import Engine
 
 
-def start(model, mode, *, beside_steps=False, can_reset=True, **options):
+def start(model, mode, *, kind="Dict", beside_steps=False, can_reset=True, **options):
     from vllm.config import KVTransferConfig
 
     STORE.clear()
     config = KVTransferConfig(
-        kv_connector="DictConnector",
+        kv_connector=f"{kind}Connector",
         kv_connector_module_path="vllm_engine.connector",
         kv_role="kv_both",
         kv_connector_extra_config={"beside_steps": beside_steps, "can_reset": can_reset},
@@ -44,6 +46,27 @@ def test_loaded_pages_are_adopted_and_then_guarded(models, kind, beside_steps):
         assert (stats.requests_healed, stats.faults, len(engine.events("damage"))) == (1, 0, 1)
         assert stats.pages_unverified >= 7
         assert "connector" in engine.events("started")[0]["unguarded"][-1]
+
+
+@pytest.mark.parametrize("kind", ["llama", "windows"])
+def test_a_layer_that_is_read_before_it_has_landed(models, kind):
+    def load(engine, late):
+        engine.flush()
+        for block in range(1, 30):  # as their last owners might have left them
+            engine.overwrite(block)
+        with mock.patch.object(LayerwiseConnector, "late", late):
+            return engine.generate({"hit": LONGER, "twin": LONGER, "other": PAIR["b"][:9]}, 4)
+
+    with start(models[kind], "off", kind="Layerwise", num_gpu_blocks_override=30) as engine:
+        right = load(engine, None)
+        assert load(engine, 1)["hit"] != right["hit"]
+    with start(models[kind], "heal", kind="Layerwise", num_gpu_blocks_override=30) as engine:
+        load(engine, None)
+        loaded = load(engine, None)
+        assert (loaded, loaded["hit"].cached, engine.stats().violations_found) == (right, 4 * PAGE, 0)
+        assert load(engine, 1) == right
+        assert (engine.stats().requests_healed, engine.stats().faults) == (2, 0)
+        assert {(*each["layers"], each["origin"]) for each in engine.events("damage")} == {(1, "transferred")}
 
 
 @pytest.mark.parametrize("can_reset", [True, False])

@@ -62,10 +62,10 @@ class Check:
     def changed_bytes(self) -> Report:
         """Of an audit, that field of its report alone. It waits as `report` does, and takes nothing from that."""
         report = Report(self.step)
-        for step in self._steps:
+        for index, step in enumerate(self._steps):
             requests = verdict_of(step).requests
             for request, date in step.byte_dates():
-                damage = self._rank.reporter.renumbered(Damage(requests[request].position, date))
+                damage = self._rank.reporter.renumbered(index, Damage(requests[request].position, date))
                 note_earliest(report.changed_bytes, self._request_ids[request], damage)
         return report
 

@@ -36,6 +36,8 @@ class LayerGroup:
     """Groups with the same pool take their blocks from one allocator."""
     pages_per_block: int = 1
     """More than 1 where the kernels split a block into pages of their own."""
+    tokens_per_row: int = 1
+    """More than 1 in a compressed pool. Its Guard counts positions in rows, and all else counts them in tokens."""
     is_drafters: bool = False
     """Damage there costs accepted drafts, and changes no token. Its records have 0 for every token."""
 

@@ -25,6 +25,11 @@ def hash_tokens(tokens: Sequence[int]) -> bytes:
     return _short_hash(np.array(tokens, "<i8").tobytes())
 
 
+def count_shards(heads: int, ranks: int) -> int:
+    """Where ranks outnumber the KV heads, several hold the same."""
+    return min(heads, ranks)
+
+
 def stack_digests(by_rank: Mapping[int, bytes], length: int) -> np.ndarray:
     """From `Report.digests` to `[ranks, groups, runs]`."""
     joined = b"".join(by_rank[rank] for rank in sorted(by_rank))
@@ -50,9 +55,9 @@ class Manifest(NamedTuple):
         """For each of the receiver's digests, whether it could be compared, and whether it differs.
 
         Each side sums its ranks' digests up to the shards of the model's KV `heads` that both sides have whole.
-        Where ranks outnumber the heads, several hold the same, and any of them may have sent it.
+        Any of the ranks that hold the same shard may have sent it.
         """
-        counts = min(heads, len(self.digests)), min(heads, len(arrived))
+        counts = [count_shards(heads, len(each)) for each in (self.digests, arrived)]
         if len(self.digests) % counts[0] or len(arrived) % counts[1]:
             return np.zeros(arrived.shape, bool), np.zeros(arrived.shape, bool)
         shards = math.gcd(*counts)

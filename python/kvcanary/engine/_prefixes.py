@@ -46,9 +46,14 @@ def _table(group: LayerGroup, index: int, prefixes: Sequence[Prefix]) -> np.ndar
 
 
 def slots_of(group: LayerGroup, index: int, prefix: Prefix, positions: np.ndarray) -> np.ndarray:
-    size = group.first_view.shape[1]
+    """In a compressed pool, as if each token had one."""
+    size = group.first_view.shape[1] * group.tokens_per_row
     slots: np.ndarray = _table(group, index, [prefix])[0, positions // size] * size + positions % size
     return slots
+
+
+def _by_row(group: LayerGroup, batch: Batch) -> Batch:
+    return batch if group.tokens_per_row == 1 else batch.subsample(group.tokens_per_row)
 
 
 def audit_batches(
@@ -70,7 +75,7 @@ def audit_batches(
         rows: Any = zip(*(prefix.tables for prefix in prefixes), strict=True)
         tables = [pad_sequence(list(each), batch_first=True, padding_value=-1) for each in rows]
     history, nothing = history.view(known.shape).expand(count, longest), starts[:0]
-    return [
+    batches = [
         Batch(
             block_table=table.view(count, -1),
             prefix_lens=lengths,
@@ -86,6 +91,7 @@ def audit_batches(
             groups, tables, by_group[1::3], by_group[2::3], strict=True
         )
     ]
+    return list(map(_by_row, groups, batches))
 
 
 def adoption_batch(group: LayerGroup, index: int, load: Load, device: torch.device) -> Batch:
@@ -96,7 +102,7 @@ def adoption_batch(group: LayerGroup, index: int, load: Load, device: torch.devi
     slots = np.where(positions < load.start, -1, slots_of(group, index, prefix, positions))
     parts = [table, [first], [prefix.identity], [0, len(positions)], load.tokens, positions, slots]
     table_, lengths, identities, starts, tokens, positions_, slots_ = upload(parts, device)
-    return Batch(
+    batch = Batch(
         block_table=table_[None],
         prefix_lens=lengths,
         identities=identities,
@@ -106,6 +112,7 @@ def adoption_batch(group: LayerGroup, index: int, load: Load, device: torch.devi
         positions=positions_,
         slots=slots_,
     )
+    return _by_row(group, batch)
 
 
 def sweep_plan(

@@ -1,6 +1,9 @@
 """The start-up proof that our views of a layer's cache are what the engine writes."""
 
+import functools
+import itertools
 from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,36 +20,55 @@ def ordinary_values(shape: Sequence[int], dtype: torch.dtype, device: torch.devi
     return torch.linspace(0.5, 2, shape[-1], device=device).to(dtype).expand(*shape).contiguous()
 
 
-def writes_land_in(
-    views: Iterable[Tensor], memory: Iterable[Tensor], write: Callable[[int], None], first_page: int
-) -> bool:
-    """Whether storing a token changes its row of each view, and no other byte. It waits for the device.
+class Spot(NamedTuple):
+    """Where one token of one layer is expected to land."""
 
-    Args:
-        views: [pages, page_size, ...], up to and including `first_page + 1` at least.
-        memory: all that the layer keeps of those two pages, in any shape and in the views' element size.
-            It is left as it was.
-        write: has the engine store one token, of ordinary values, in a slot.
+    views: Iterable[Tensor]
+    """[pages, page_size, ...], of a few pages."""
+    memory: Iterable[Tensor]
+    """All that the layer keeps of those pages, in any shape and in the views' element size."""
+    page: int
+    offset: int
+
+
+def land_in(spots: Sequence[Spot], write: Callable[[], None]) -> list[bool]:
+    """For each spot, whether `write` changes its row of each view, and no other byte. It waits for the device.
+
+    The memory is left as it was.
     """
-    rows = [bits(view)[first_page : first_page + 2] for view in views]
-    parts = [bits(part) for part in memory]
-    size = rows[0].shape[1]
+    rows = [list(map(bits, spot.views)) for spot in spots]
+    parts = [list(map(bits, spot.memory)) for spot in spots]
     # A wrong view may lie outside the memory.
-    saved = [(part, part.clone()) for part in parts + rows]
-    passed = []
+    saved = [(part, part.clone()) for part in itertools.chain(*parts, *rows)]
+    verdicts = []
     try:
-        # The odd offset shows layouts that pack neighbouring tokens together.
-        for page, offset in {(0, 0), (0, 1 % size), (1, size - 1)}:
-            for part in parts:
-                part.fill_(_UNTOUCHED)
-            write((first_page + page) * size + offset)
-            for view in rows:
-                changed = (view != _UNTOUCHED).reshape(2, size, -1).any(dim=2)
-                passed += [changed[page, offset], changed.sum() == 1]
-            for view in rows:
-                view[page, offset] = _UNTOUCHED
-            passed += [(part == _UNTOUCHED).all() for part in parts]
+        for part in itertools.chain(*parts):
+            part.fill_(_UNTOUCHED)
+        write()
+        for spot, views, memory in zip(spots, rows, parts, strict=True):
+            passed = []
+            for view in views:
+                changed = (view != _UNTOUCHED).reshape(*view.shape[:2], -1).any(dim=2)
+                passed += [changed[spot.page, spot.offset], changed.sum() == 1]
+            for view in views:
+                view[spot.page, spot.offset] = _UNTOUCHED
+            verdicts.append(torch.stack(passed + [(part == _UNTOUCHED).all() for part in memory]).all())
     finally:
         for part, before in saved:
             part.copy_(before)
-    return bool(torch.stack(passed).all())
+    return torch.stack(verdicts).tolist()
+
+
+def writes_land_in(
+    views: Iterable[Tensor], memory: Sequence[Tensor], write: Callable[[int], None], first_page: int
+) -> bool:
+    """Whether a token that `write` stores in a slot, of ordinary values, lands there. `memory` is of two pages."""
+    rows = [view[first_page : first_page + 2] for view in views]
+    size = rows[0].shape[1]
+    # The odd offset shows layouts that pack neighbouring tokens together.
+    return all(
+        land_in(
+            [Spot(rows, memory, page, offset)], functools.partial(write, (first_page + page) * size + offset)
+        )[0]
+        for page, offset in {(0, 0), (0, 1 % size), (1, size - 1)}
+    )

@@ -76,8 +76,11 @@ class Reporter:
     def close(self) -> None:
         self._groups, self.inspectors = (), []
 
-    def renumbered(self, damage: Damage) -> Damage:
-        return damage._replace(last_good_step=self._as_check(damage.last_good_step))
+    def renumbered(self, index: int, damage: Damage) -> Damage:
+        """From the terms of that group's Guard to tokens and checks."""
+        return Damage(
+            damage.position * self._groups[index].tokens_per_row, self._as_check(damage.last_good_step)
+        )
 
     def _as_check(self, step: int) -> int:
         """A present Guard's step as a check. 0 means that nothing is known."""
@@ -105,6 +108,8 @@ class Reporter:
             if violation.sources not in layers:
                 layers[violation.sources] = _layers_with(group, set(violation.sources))
             described = of_request(violation, name, layers[violation.sources])
+            if group.tokens_per_row > 1 and violation.position is not None:
+                described = replace(described, position=violation.position * group.tokens_per_row)
             added.append((None if violation.page is None else group.block_of(violation.page), described))
         if added:
             report.violations += [(self._rank, block, violation) for block, violation in added]
@@ -114,7 +119,7 @@ class Reporter:
     def _add_verdict(self, index: int, step: int, verdict: Verdict, report: Report) -> None:
         # A request's position is its first bad one, so if that is harmless, only its other new tokens can be bad.
         damaged = {
-            self.names[step][request]: self.renumbered(damage)
+            self.names[step][request]: self.renumbered(index, damage)
             for request, damage in verdict.requests.items()
             if (index, step, request) in self._harmed
             or (index, step, request, damage.position) not in self._harmless

@@ -43,6 +43,7 @@ class RunDigests:
         self._adoption = rank.adopt(subject) if isinstance(subject, Load) else None
         prefix, start = (subject.prefix, subject.start) if isinstance(subject, Load) else (subject, 0)
         self._length = prefix.length
+        self._strides = [group.tokens_per_row for group in rank.groups]
         self._words = [self._fetch(rank, index, prefix, start, shard) for index in range(len(rank.groups))]
         self._fetched = Milestone(rank.device)
 
@@ -50,7 +51,7 @@ class RunDigests:
         """Once, on any thread. It has the adoption's findings too."""
         report = (self._adoption and self._adoption.report()) or Report(self._step)
         self._fetched.wait()
-        report.digests[self._rank] = np.stack([self._sums(words) for words in self._words]).tobytes()
+        report.digests[self._rank] = np.stack(list(map(self._sums, self._words, self._strides))).tobytes()
         return report
 
     @staticmethod
@@ -60,7 +61,11 @@ class RunDigests:
         if group.window:  # blocks behind it need not be sent
             size = group.block_slots
             start = max(start, (prefix.length - group.window) // size * size)
-        listed = slots_of(group, index, prefix, np.arange(start, prefix.length))
+        stride = group.tokens_per_row
+        listed = (
+            slots_of(group, index, prefix, stride * np.arange(start // stride, prefix.length // stride))
+            // stride
+        )
         # The window may have moved on past the prefix's end, and its first blocks have been given up.
         gone = np.flatnonzero(np.isin(listed // group.first_view.shape[1], group.reserved_pages))
         (slots,) = upload([listed[gone.max(initial=-1) + 1 :]], rank.device)
@@ -68,11 +73,12 @@ class RunDigests:
         _native.add_head_digests(group.sources, shard, slots, words)
         return words.to("cpu", non_blocking=True)
 
-    def _sums(self, words: torch.Tensor) -> np.ndarray:
-        """0 for a run with a slot that was left out."""
-        start, terms = self._length - len(words), np.zeros(self._length, np.uint64)
-        terms[start:] = words.numpy().view(np.uint64) * (
-            2 * np.arange(start, self._length, dtype=np.uint64) + 1
+    def _sums(self, words: torch.Tensor, stride: int) -> np.ndarray:
+        """0 for a run with a slot that was left out. A compressed row stands at its first token, and each other adds 1."""
+        end, terms = self._length // stride * stride, np.ones(self._length, np.uint64)
+        start = end - stride * len(words)
+        terms[start:end:stride] = words.numpy().view(np.uint64) * (
+            2 * np.arange(start, end, stride, dtype=np.uint64) + 1
         )
         firsts = np.arange(0, self._length, RUN)
         sums: np.ndarray = np.add.reduceat(terms, firsts) * (firsts >= start)

@@ -8,16 +8,16 @@ from typing import Any
 import torch
 from vllm.v1.worker.gpu.buffer_utils import StagedWriteTensor
 
-from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._upload import upload
 from kvcanary.guard._batch import Batch
+from kvcanary.integrations.vllm._caches import Caches
 from kvcanary.integrations.vllm._wire import Arrival
 
 _PLAIN = Arrival(identity=0, content=None)
 
 
 class Batches:
-    def __init__(self, runner: Any, groups: Mapping[int, LayerGroup]) -> None:
+    def __init__(self, runner: Any, caches: Caches) -> None:
         self._states, self._buffers = runner.req_states, runner.input_buffers
         self._device = runner.device
         rows = self._states.max_num_reqs
@@ -31,11 +31,11 @@ class Batches:
             self._memory = StagedWriteTensor(shape, torch.int32, self._device, uva_instead_of_gpu=True)
             self._history = self._memory.gpu
         self.nbytes = self._identities.nbytes + self._history.nbytes * self._own_history
-        self._slots = [runner.block_tables.slot_mappings[index] for index in groups]
-        self._tables = [runner.block_tables.block_tables[index].gpu for index in groups]
+        self._slots = [runner.block_tables.slot_mappings[index] for index in caches.numbers]
+        self._tables = [runner.block_tables.block_tables[index].gpu for index in caches.numbers]
         self._split: list[tuple[torch.Tensor, torch.Tensor, torch.Tensor]] = []
         """A table of blocks, ours of the kernels' pages, and each page's place in its block."""
-        for nth, group in enumerate(groups.values()):
+        for nth, group in enumerate(caches.groups):
             if (count := group.pages_per_block) > 1:
                 blocks = self._tables[nth]
                 pages = blocks.new_zeros(*blocks.shape, count)
@@ -43,6 +43,12 @@ class Batches:
                     (blocks, pages, torch.arange(count, dtype=pages.dtype, device=self._device))
                 )
                 self._tables[nth] = pages.flatten(1)
+        self.compressed = {
+            nth: (group.tokens_per_row, next(iter(group.sources)))
+            for nth, group in enumerate(caches.groups)
+            if group.tokens_per_row > 1
+        }
+        """For each such group, its ratio, and a layer whose metadata has the rows that the kernels write."""
         self._of_size = functools.lru_cache(maxsize=2048)(self._slice)
 
     def admit(
@@ -65,8 +71,11 @@ class Batches:
         hits = {request.req_id for request in new_requests if request.num_computed_tokens}
         return upload([[name in hits for name in request_ids]], self._device)[0].bool() if hits else None
 
-    def describe(self, inputs: Any) -> list[Batch]:
-        """Between the runner's preparation of `inputs`, and its update of the requests' lengths."""
+    def describe(self, inputs: Any, metadata: Any) -> list[Batch]:
+        """Between the runner's preparation of `inputs`, and its update of the requests' lengths.
+
+        Only compressed groups need `metadata`, which is by layer.
+        """
         rows, count = inputs.idx_mapping, inputs.num_reqs
         batches = self._of_size(count, inputs.num_tokens)
         for batch in batches:
@@ -79,8 +88,16 @@ class Batches:
             pages[rows] = torch.add(places, blocks[rows].unsqueeze(2), alpha=len(places))
         if self._own_history and inputs.has_prefill:
             tokens = self._with_content(inputs)
-            return [dataclasses.replace(batch, tokens=tokens) for batch in batches]
+            batches = [dataclasses.replace(batch, tokens=tokens) for batch in batches]
+        if self.compressed:
+            batches = batches.copy()
+            for nth, (ratio, layer) in self.compressed.items():
+                slots = metadata[layer].slot_mapping[: inputs.num_tokens]
+                batches[nth] = batches[nth].subsample(ratio, slots=slots)
         return batches
+
+    def written(self, inputs: Any) -> list[torch.Tensor]:
+        return [slots[: inputs.num_tokens] for slots in self._slots]
 
     def _slice(self, requests: int, tokens: int) -> list[Batch]:
         positions = self._buffers.positions[:tokens]

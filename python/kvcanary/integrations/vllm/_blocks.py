@@ -46,7 +46,7 @@ class Blocks:
         """The guarded blocks that hold any of these positions. `only` is a group's place among the guarded."""
         return [
             block
-            for index in (self.guarded if only is None else [self.guarded[only]])
+            for index in (dict.fromkeys(self.guarded) if only is None else [self.guarded[only]])
             for block in tables[index][start // self._sizes[index] : -(-end // self._sizes[index])]
             if block != self._pool.null_block.block_id
         ]

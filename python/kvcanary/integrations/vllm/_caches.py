@@ -11,8 +11,9 @@ from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import KVQuantMode
 
 from kvcanary.engine._groups import LayerGroup
-from kvcanary.engine._proof import writes_land_in
+from kvcanary.engine._proof import ordinary_values, writes_land_in
 from kvcanary.engine._states import StateGroup
+from kvcanary.integrations.vllm._sparse import is_sparse_kind, prove_by_forward, sparse_views
 from kvcanary.integrations.vllm._states import read_states
 from kvcanary.integrations.vllm._support import refusal
 
@@ -21,13 +22,15 @@ Views = dict[str, Tensor]
 
 @dataclass
 class Caches:
-    groups: dict[int, LayerGroup] = field(default_factory=dict)
-    """By vLLM's number."""
+    groups: list[LayerGroup] = field(default_factory=list)
+    numbers: list[int] = field(default_factory=list)
+    """vLLM's, of each group. One of its groups is several of ours if its layers are compressed differently."""
     states: dict[int, StateGroup] = field(default_factory=dict)
+    """By vLLM's number."""
     unguarded: list[str] = field(default_factory=list)
 
 
-def _number(name: str) -> int:
+def layer_number(name: str) -> int:
     return int(found[1]) if (found := re.search(r"(?:^|\.)(\d+)(?:\.|$)", name)) else 0
 
 
@@ -62,7 +65,7 @@ def _write_token(layer: Any, spec: Any, dtype: torch.dtype, slot: int) -> None:
     cache, store = layer.kv_cache, layer.impl.do_kv_cache_update
 
     def values(*shape: int) -> Tensor:
-        return torch.linspace(0.5, 2, shape[-1], device=cache.device).to(dtype).expand(1, *shape).contiguous()
+        return ordinary_values((1, *shape), dtype, cache.device)
 
     slots = torch.tensor([slot], device=cache.device)
     if isinstance(layer, MLAAttention):
@@ -74,12 +77,14 @@ def _write_token(layer: Any, spec: Any, dtype: torch.dtype, slot: int) -> None:
 
 
 def _views(name: str, layer: Any, spec: Any, dtype: torch.dtype, *, prove: bool) -> Views:
+    if is_sparse_kind(layer) and spec.uses_slot_mapping:
+        return sparse_views(name, layer.kv_cache)
     if not isinstance(layer, Attention | MLAAttention):
         raise refusal(f"the layer {name} is of an unknown kind, {type(layer).__name__}")
-    if spec.tokens_per_state != 1 or spec.cache_role is not None or not spec.uses_slot_mapping:
-        raise refusal(f"the layer {name} has a compressed or sparse cache")
+    if spec.tokens_per_state != 1 or not spec.uses_slot_mapping or (prove and spec.cache_role is not None):
+        raise refusal(f"the layer {name} has a compressed or sparse cache of an unknown kind")
     backend = layer.get_attn_backend().get_name()
-    if not hasattr(layer.impl, "do_kv_cache_update"):
+    if prove and not hasattr(layer.impl, "do_kv_cache_update"):
         raise refusal(f"the attention backend {backend} cannot be asked to store a token")
     cache = _typed(layer.kv_cache if layer.kv_cache.ndim == 4 else layer.kv_cache.unsqueeze(1), spec, layer)
     for views in _layouts(name, cache):
@@ -101,10 +106,10 @@ def _as_blocks(view: Tensor, pages_per_block: int) -> Tensor | None:
     return view.as_strided(shape, (view.stride(0) * pages_per_block, *view.stride()[1:]))
 
 
-def _layer_group(views: Views, group: Any) -> LayerGroup:
+def _layer_group(views: Views, group: Any, tokens_per_row: int) -> LayerGroup:
     if len(sizes := {view.shape[1] for view in views.values()}) > 1:
         raise refusal("layers that share a block table have pages of different sizes")
-    pages_per_block = group.block_size // sizes.pop()
+    pages_per_block = group.block_size // (sizes.pop() * tokens_per_row)
     merged = {
         name: whole
         for name, view in views.items()
@@ -114,39 +119,56 @@ def _layer_group(views: Views, group: Any) -> LayerGroup:
         views, pages_per_block = merged, 1
     layers: dict[int, Views] = {}
     for name, view in views.items():
-        layers.setdefault(_number(name), {})[name] = view
+        layers.setdefault(layer_number(name), {})[name] = view
     slides = group.manager_cls.__name__ == "SlidingWindowManager"
     # vLLM's window includes the token that is being computed.
     if (window := group.manager_config.params.sliding_window - 1 if slides else None) == 0:
         raise refusal("a sliding window of 1 reads nothing from the cache")
+    if slides and tokens_per_row > 1:
+        raise refusal("it cannot follow a sliding window over compressed rows")
     return LayerGroup(
-        layers=layers, reserved_pages=range(pages_per_block), window=window, pages_per_block=pages_per_block
+        layers=layers,
+        reserved_pages=range(pages_per_block),
+        window=window,
+        pages_per_block=pages_per_block,
+        tokens_per_row=tokens_per_row,
     )
 
 
-def read_caches(runner: Any, *, prove: bool) -> Caches:
+def read_caches(worker: Any, *, prove: bool) -> Caches:
     """With `prove`, each view is one that the layer has been seen to write."""
+    runner = worker.model_runner
     modules = runner.compilation_config.static_forward_context
+    is_sparse = any(map(is_sparse_kind, modules.values()))
+    if is_sparse and runner.parallel_config.use_ubatching:
+        raise refusal("it cannot follow a sparse cache in micro-batches")
+    by_layer: dict[str, Views] = {}
     drafted = getattr(runner.speculator, "draft_attn_layer_names", ())
     caches = Caches()
     recurrent: dict[int, dict[str, int]] = {}
     for index, group in enumerate(runner.kv_cache_config.kv_cache_groups):
         specs = {name: spec for name, spec in group.kv_cache_specs.items() if name not in drafted}
         if (kind := group.manager_cls.__name__) == "MambaManager":
-            recurrent[index] = {name: _number(name) for name in specs}
+            recurrent[index] = {name: layer_number(name) for name in specs}
         elif specs and (
             kind not in ("FullAttentionManager", "SlidingWindowManager") or group.prefix_replay_tokens
         ):
             raise refusal(f"it cannot follow the cache of {next(iter(specs))}, which a {kind} keeps")
         elif specs:
-            views: Views = {}
+            by_stride: dict[int, Views] = {}
             for name, spec in specs.items():
                 # Such a layer reads another's cache, and has none of its own.
                 if getattr(modules[name], "kv_sharing_target_layer_name", None) is None:
-                    views |= _views(name, modules[name], spec, runner.dtype, prove=prove)
-            caches.groups[index] = _layer_group(views, group)
+                    by_layer[name] = _views(
+                        name, modules[name], spec, runner.dtype, prove=prove and not is_sparse
+                    )
+                    by_stride.setdefault(spec.tokens_per_state, {}).update(by_layer[name])
+            caches.groups += [_layer_group(views, group, stride) for stride, views in by_stride.items()]
+            caches.numbers += [index] * len(by_stride)
     if not caches.groups:
         raise refusal("the model keeps no attention cache")
+    if prove and is_sparse:
+        prove_by_forward(worker, by_layer)
     caches.states = read_states(runner, recurrent)
     numbers = {number for layers in recurrent.values() for number in layers.values()}
     if numbers and not caches.states:

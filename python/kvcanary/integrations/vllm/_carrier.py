@@ -1,5 +1,7 @@
 """One rank's part in moving records with a connector's pages. The functions are remote calls."""
 
+from collections import Counter
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,6 +10,7 @@ import torch
 from kvcanary.engine._evidence import Evidence
 from kvcanary.engine._host_records import HostRecords
 from kvcanary.engine._inspector import place_of
+from kvcanary.engine._manifest import count_shards
 from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._run_digests import layout_of
@@ -33,16 +36,16 @@ def _split_of(worker: Any) -> tuple[int, int, int]:
     """The model's KV heads, which shard of them this rank holds, and of how many."""
     model, ranks = worker.vllm_config.model_config, worker.vllm_config.parallel_config.tensor_parallel_size
     heads = 1 if model.use_mla else model.get_total_num_kv_heads()
-    shards = min(heads, ranks)
+    shards = count_shards(heads, ranks)
     return heads, worker.rank % ranks * shards // ranks, shards
 
 
 @torch.inference_mode()
-def start_carrier(worker: Any, places: int) -> RankFacts:
+def start_carrier(worker: Any, numbers: Sequence[int], places: int) -> RankFacts:
     """`places` is how many blocks the offload tiers hold."""
     guard = worker.model_runner.kvcanary
     rank: RankGuard = guard.rank
-    guard.offloaded = offloaded = OffloadedRecords(rank, places)
+    guard.offloaded = offloaded = OffloadedRecords(rank, numbers, places)
     layers = [tuple(group.layers) for group in rank.groups]
     heads, _, shards = _split_of(worker)
     return RankFacts(layout_of(rank, shards), heads, layers, place_of(rank.device, 0), *offloaded.room)
@@ -55,19 +58,26 @@ def digest(worker: Any, subject: Prefix | Load) -> Pending:
 
 
 class OffloadedRecords:
-    def __init__(self, rank: RankGuard, places: int) -> None:
+    def __init__(self, rank: RankGuard, numbers: Sequence[int], places: int) -> None:
+        """`numbers` are vLLM's, of each group."""
         self._rank = rank
         shapes = [
             rank.new_records(index, group.block_slots, "meta") for index, group in enumerate(rank.groups)
         ]
-        widest = max(shapes, key=torch.numel)
-        capacity = min(places, _MOST_HOST_BYTES // widest.nbytes)
-        # A place holds a block of any one group, so all tables lie over the same memory.
-        memory = torch.empty(capacity, widest.numel(), dtype=widest.dtype, device="cpu")
+        # A place holds a block of any one of vLLM's groups, so their tables lie over the same memory.
+        widths: Counter[int] = Counter()
+        columns = []
+        for number, shape in zip(numbers, shapes, strict=True):
+            columns.append(slice(widths[number], widths[number] + shape.numel()))
+            widths[number] += shape.numel()
+        widest, dtype = max(widths.values()), shapes[0].dtype
+        capacity = min(places, _MOST_HOST_BYTES // (widest * dtype.itemsize))
+        memory = torch.empty(capacity, widest, dtype=dtype, device="cpu")
         self.room = capacity, memory.nbytes
-        self._records = HostRecords(
-            rank, [memory[:, : each.numel()].view(capacity, *each.shape) for each in shapes]
-        )
+        tables = [
+            memory[:, own].view(capacity, *each.shape) for own, each in zip(columns, shapes, strict=True)
+        ]
+        self._records = HostRecords(rank, tables)
 
     def follow(self, moves: Moves) -> None:
         """Before a step. A block may be stored and then filled by a load, so stores go first."""

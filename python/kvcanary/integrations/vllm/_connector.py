@@ -73,7 +73,7 @@ class ConnectorWatch:
         peers = [leaf for leaf in leaves if _kind(leaf) in _FROM_A_PEER]
         self._keepers = [leaf for leaf in leaves if leaf not in peers]
         places = sum(tier.places for tier in tiers.values())
-        ranks = executor.collective_rpc(start_carrier, args=(places,))
+        ranks = executor.collective_rpc(start_carrier, args=(blocks.guarded, places))
         capacity = min(rank.capacity for rank in ranks)
         self._offload = Offload(tiers, blocks.guarded, capacity) if tiers else None
         self._handoffs = None

@@ -3,6 +3,7 @@
 A block's hash would not do: what a tier has under it may be another computation of the same tokens.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -91,13 +92,11 @@ def simple_tier(connector: Any, scheduler: Any) -> Tier | None:
 
 
 def _moves(copies: Iterable[Copy], guarded: Sequence[int]) -> list[Move]:
-    moves: dict[int, Move] = {}
+    lists: dict[int, tuple[list[int], list[int]]] = defaultdict(lambda: ([], []))
     for group, block, place in copies:
-        if group not in moves:
-            moves[group] = Move(guarded.index(group), [], [])
-        moves[group].blocks.append(block)
-        moves[group].places.append(place)
-    return list(moves.values())
+        lists[group][0].append(block)
+        lists[group][1].append(place)
+    return [Move(nth, *lists[group]) for nth, group in enumerate(guarded) if group in lists]
 
 
 class Offload:

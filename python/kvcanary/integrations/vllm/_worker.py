@@ -4,12 +4,14 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from vllm.distributed.kv_transfer import get_kv_transfer_group, has_kv_transfer_group
 from vllm.model_executor.layers.vocab_parallel_embedding import VocabParallelEmbedding
 
 from kvcanary.engine._check import Check
 from kvcanary.engine._events import show_logs
 from kvcanary.engine._fuse import Fuse
 from kvcanary.engine._hooks import Hooks
+from kvcanary.engine._landing import Landing
 from kvcanary.engine._prefixes import Load, Prefix
 from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._report import Report
@@ -20,6 +22,7 @@ from kvcanary.engine._weights import RankWeights
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
 from kvcanary.integrations.vllm._carrier import OffloadedRecords
+from kvcanary.integrations.vllm._early_reads import Landings
 from kvcanary.integrations.vllm._logits import LogitsWatch, unread_logits
 from kvcanary.integrations.vllm._states import StateTables
 from kvcanary.integrations.vllm._support import check_runner
@@ -43,13 +46,12 @@ def _twins(runner: Any) -> Twins | None:
 def _rank_guard(
     worker: Any, caches: Caches, settings: Settings, twins: Twins | None, weights: RankWeights | None
 ) -> RankGuard:
-    groups, states = list(caches.groups.values()), list(caches.states.values())
     return RankGuard(
-        groups,
+        caches.groups,
         rank=worker.rank,
         scrub_period=settings.scrub_period,
         twins=twins,
-        states=states,
+        states=list(caches.states.values()),
         weights=weights,
     )
 
@@ -59,8 +61,8 @@ def reserve_memory(worker: Any, settings: Settings) -> None:
     """Guards that read nothing, so that vLLM leaves room for the real ones as it sizes its cache."""
     check_runner(runner := worker.model_runner)
     weights, _, _ = seal_weights(worker, settings)
-    caches = read_caches(runner, prove=False)
-    runner.kvcanary = _rank_guard(worker, caches, settings, None, weights), Batches(runner, caches.groups)
+    caches = read_caches(worker, prove=False)
+    runner.kvcanary = _rank_guard(worker, caches, settings, None, weights), Batches(runner, caches)
 
 
 @torch.inference_mode()
@@ -68,7 +70,7 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     show_logs()
     check_runner(runner := worker.model_runner)
     runner.kvcanary = None
-    caches, twins = read_caches(runner, prove=True), _twins(runner)
+    caches, twins = read_caches(worker, prove=True), _twins(runner)
     weights, sealed, unsealed = seal_weights(worker, settings)
     rank = _rank_guard(worker, caches, settings, twins, weights)
     runner.kvcanary = guard = WorkerGuard(worker, rank, caches, Fuse(settings.mode))
@@ -76,7 +78,7 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     unguarded += unread_logits(runner)
     layers = sorted({layer for group in rank.groups for layer in group.layers})
     state_layers = sorted({layer for group in caches.states.values() for layer in group.layers})
-    return Coverage(list(caches.groups), layers, unguarded + unsealed, guard.nbytes, state_layers, sealed)
+    return Coverage(caches.numbers, layers, unguarded + unsealed, guard.nbytes, state_layers, sealed)
 
 
 @torch.inference_mode()
@@ -95,15 +97,18 @@ class WorkerGuard:
 
     def __init__(self, worker: Any, rank: RankGuard, caches: Caches, fuse: Fuse) -> None:
         runner = worker.model_runner
-        self.rank, self._batches, self._fuse = rank, Batches(runner, caches.groups), fuse
+        self.rank, self._batches, self._fuse = rank, Batches(runner, caches), fuse
         self.nbytes = rank.nbytes + self._batches.nbytes
         self._state_tables = StateTables(runner, list(caches.states))
         self._scheduled: Any = None
         """The SchedulerOutput that is being executed, if it has orders."""
         self._inputs: Any = None
+        self._metadata: Any = None
+        self._numbers = caches.numbers
+        self._landings: Landings | None = None
         self._open: Check | None = None
         self._unjoined: Check | None = None
-        self._unreported: list[Check] = []
+        self._unreported: list[Check | Landing] = []
         self._hooks = Hooks()
         self._logits = LogitsWatch(runner, self._hooks, fuse)
         wrap = self._hooks.wrap
@@ -113,8 +118,10 @@ class WorkerGuard:
         wrap(runner, "shutdown", self._shutdown)
         if runner.speculator is not None:
             wrap(runner, "postprocess_sampled", self._before_drafting)
-        if caches.states:
-            wrap(runner.model_state, "prepare_attn", self._prepare_states)
+        if caches.states or self._batches.compressed:
+            wrap(runner.model_state, "prepare_attn", self._prepare_layers)
+        if has_kv_transfer_group():
+            wrap(get_kv_transfer_group(), "wait_for_layer_load", self._wait_for_layer)
         if rank.weights:
             follow_weights(worker, rank.weights, self._hooks, fuse)
 
@@ -143,22 +150,32 @@ class WorkerGuard:
             self._fuse.run(self._after_step)
         finally:
             # A step that is dropped while open leaves its new slots without records.
-            self._scheduled = self._inputs = self._open = None
+            self._scheduled = self._inputs = self._metadata = self._open = self._landings = None
         return result
 
     def _prepare(self, original: Original, inputs: Any) -> Any:
         result = original(inputs)
         self._inputs = inputs
-        if self._scheduled is not None and not self._scheduled.kvcanary.loads:
+        if self._scheduled is None:
+            return result
+        if self._scheduled.kvcanary.loads:
+            self._fuse.run(self._expect_loads)
+        elif not self._batches.compressed:
             self._fuse.run(self._begin)
         return result
 
-    def _prepare_states(self, original: Original, *args: Any, **kwargs: Any) -> Any:
+    def _prepare_layers(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """By now the runner has copied each state to the block in which the forward goes on with it."""
         metadata = original(*args, **kwargs)
-        if self._open is not None:
-            self._fuse.run(self._verify_states, self._open, metadata)
+        if self._scheduled is not None:
+            self._metadata = metadata
+            self._fuse.run(self._before_forward)
         return metadata
+
+    def _wait_for_layer(self, original: Original, layer_name: str) -> None:
+        original(layer_name)
+        if self._landings is not None:
+            self._fuse.run(self._landings.note, layer_name)
 
     def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """A drafter reuses the buffers that the step reads."""
@@ -203,13 +220,20 @@ class WorkerGuard:
             hits = self._batches.admit(
                 scheduled.scheduled_new_reqs, scheduled.kvcanary.arrivals, inputs.req_ids
             )
-        batches = self._batches.describe(inputs)
+        batches = self._batches.describe(inputs, self._metadata)
         if self.rank.weights:
             self.rank.weights.begin(bool(scheduled.scheduled_new_reqs))
         self._open = self.rank.begin(inputs.req_ids, batches, hits)
 
-    def _verify_states(self, check: Check, metadata: Any) -> None:
-        check.verify_states(self._state_tables.describe(self._inputs, metadata))
+    def _expect_loads(self) -> None:
+        written = self._batches.written(self._inputs)
+        self._landings = Landings(self.rank, self._numbers, self._scheduled.kvcanary.loads, written)
+
+    def _before_forward(self) -> None:
+        if self._batches.compressed and not self._scheduled.kvcanary.loads:
+            self._begin()
+        if self.rank.states and self._open is not None:
+            self._open.verify_states(self._state_tables.describe(self._inputs, self._metadata))
 
     def _after_step(self) -> None:
         if self._scheduled is None:
@@ -227,12 +251,14 @@ class WorkerGuard:
                 self.rank.weights.end()
             self._unjoined = self._logits.check = self._open.end()
             self._unreported.append(self._open)
+        if self._landings is not None:
+            self._unreported += self._landings.end(self._scheduled.scheduled_new_reqs)
         if self.rank.steps != orders.step:
             raise RuntimeError(
                 f"the scheduler has asked for {orders.step} checks, and {self.rank.steps} have run"
             )
 
-    def _add_reports(self, output: Any, checks: list[Check]) -> Any:
+    def _add_reports(self, output: Any, checks: list[Check | Landing]) -> Any:
         """On the thread that waits for the sampled tokens."""
         reports = [report for check in checks if (report := self._fuse.run(check.report))]
         if fault := self._fault():

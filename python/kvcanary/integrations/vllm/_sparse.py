@@ -1,0 +1,92 @@
+"""The caches of DeepSeek's sparse attention. Fused kernels fill them, so the proof of our views is a whole forward."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm import SamplingParams
+from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
+from vllm.v1.worker.gpu.warmup import _warmup_block_counter
+
+from kvcanary.engine._groups import split_pages
+from kvcanary.engine._proof import Spot, land_in
+from kvcanary.integrations.vllm._support import refusal
+
+_KINDS = {
+    "DeepseekV32IndexerCache",
+    "DeepseekV4Attention",
+    "DeepseekV4IndexerCache",
+    "DeepseekV4SWACache",
+    "CompressorStateCache",
+}
+"""These never write a row again, as an indexer with a running maximum would."""
+_VALUE_BYTES = {584: 576, 132: 128, 68: 64}
+"""By the bytes of a row whose scales are at the end of its page."""
+_REQUEST = "_kvcanary_proof_"
+
+
+def is_sparse_kind(layer: Any) -> bool:
+    return any(kind.__name__ in _KINDS for kind in type(layer).__mro__)
+
+
+def sparse_views(name: str, cache: Tensor) -> dict[str, Tensor]:
+    """Of a cache [pages, rows, channels]."""
+    if cache.dtype == torch.uint8 and (value_bytes := _VALUE_BYTES.get(cache.shape[-1])):
+        return split_pages(name, cache, value_bytes)
+    return {name: cache.unsqueeze(2)}
+
+
+def _forward(worker: Any, tables: list[range], position: int) -> None:
+    """Of one token, as if those before it were cached."""
+    tokens, step, end = [1] * (position + 1), SchedulerOutput.make_empty(), SchedulerOutput.make_empty()
+    step.scheduled_new_reqs = [
+        NewRequestData(
+            req_id=_REQUEST,
+            prompt_token_ids=tokens,
+            prefill_token_ids=tokens,
+            mm_features=[],
+            sampling_params=SamplingParams(max_tokens=1, temperature=0),
+            pooling_params=None,
+            block_ids=tuple(map(list, tables)),
+            num_computed_tokens=position,
+            lora_request=None,
+        )
+    ]
+    step.num_scheduled_tokens, step.total_num_scheduled_tokens = {_REQUEST: 1}, 1
+    step.num_spec_tokens_to_schedule = worker.vllm_config.num_scheduled_spec_tokens
+    end.finished_req_ids = {_REQUEST}
+    worker.model_runner.kv_connector.set_disabled(True)
+    try:
+        worker.execute_model(step)
+        worker.sample_tokens(None)
+        torch.accelerator.synchronize()
+        worker.execute_model(end)
+    finally:
+        worker.model_runner.kv_connector.set_disabled(False)
+
+
+def prove_by_forward(worker: Any, views: Mapping[str, Mapping[str, Tensor]]) -> None:
+    """`views` are by layer. All ranks call it together."""
+    runner = worker.model_runner
+    config, modules = runner.kv_cache_config, runner.compilation_config.static_forward_context
+    specs = {name: spec for group in config.kv_cache_groups for name, spec in group.kv_cache_specs.items()}
+    # This token completes a row of every pool, and not a page's first.
+    position = 2 * max(4, *(specs[name].tokens_per_state for name in views)) - 1
+    count, tables, first = _warmup_block_counter(runner), [], 1
+    for group in config.kv_cache_groups:
+        tables.append(range(first, first := first + count(position + 1, group)))
+    if position + 2 > runner.max_model_len or first > config.num_blocks or runner.is_pooling_model:
+        raise refusal(f"it must generate a token after {position + 1} to prove the layout of a sparse cache")
+    spots = {}
+    for group, table in zip(config.kv_cache_groups, tables, strict=True):
+        for name in views.keys() & group.kv_cache_specs.keys():
+            cache, stride = modules[name].kv_cache, specs[name].tokens_per_state
+            rows = next(iter(views[name].values())).shape[1]
+            pages_per_block = group.block_size // (rows * stride)
+            pages = slice(table.start * pages_per_block, table.stop * pages_per_block)
+            own = [view[pages] for view in views[name].values()]
+            spots[name] = Spot(own, [cache[pages]], *divmod(position // stride, rows))
+    verdicts = land_in(list(spots.values()), lambda: _forward(worker, tables, position))
+    if wrong := sorted(name for name, passes in zip(spots, verdicts, strict=True) if not passes):
+        raise refusal(f"it stores the layer {wrong[0]} in a layout that kvcanary does not know")
