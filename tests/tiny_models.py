@@ -26,6 +26,15 @@ _COMMON = {
     "tie_word_embeddings": False,
 }
 _ALTERNATING = {"sliding_window": 40, "layer_types": ["sliding_attention", "full_attention"] * 2}
+_LATENT = {
+    "num_hidden_layers": 2,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 16,
+    "first_k_dense_replace": 2,
+    "q_lora_rank": None,
+    "kv_lora_rank": 512,
+    "qk_rope_head_dim": 64,
+}
 _YARN = {
     "num_key_value_heads": 4,
     "first_k_dense_replace": 4,
@@ -42,21 +51,12 @@ _KINDS = {
     "retrained": ("llama", {"initializer_range": 0.2}),
     "capped": ("llama", {"vocab_size": 5000, "head_dim": 128, "final_logit_softcapping": 30.0}),
     "drafter": ("llama", {"num_hidden_layers": 1}),
+    "wide drafter": ("llama", {"num_hidden_layers": 1, "head_dim": 64}),
     "deep": ("llama", {"num_hidden_layers": 8}),
     "windows": ("ministral", _ALTERNATING | {"head_dim": 32}),
     "wide": ("llama", {"vocab_size": 8192}),
-    "latent": (
-        "deepseek_v2",
-        {
-            "num_hidden_layers": 2,
-            "num_attention_heads": 16,
-            "num_key_value_heads": 16,
-            "first_k_dense_replace": 2,
-            "q_lora_rank": None,
-            "kv_lora_rank": 512,
-            "qk_rope_head_dim": 64,
-        },
-    ),
+    "latent": ("deepseek_v2", _LATENT),
+    "latent with an indexer": ("deepseek_v32", _LATENT | {"q_lora_rank": 32, "index_n_heads": 2}),
     "window pools": (
         "gemma2",
         _ALTERNATING
@@ -214,6 +214,26 @@ def _save_eagle(folder, architecture):
     transformers.LlamaConfig(**_COMMON | options).save_pretrained(folder)
 
 
+def _save_compressed(folder):
+    """It has no weights."""
+    options = {
+        "architectures": ["DeepseekV4ForCausalLM"],
+        "num_hidden_layers": 2,
+        "num_key_value_heads": 1,
+        "max_position_embeddings": 1024,
+        "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+        "mlp_layer_types": ["moe"] * 2,
+        "moe_intermediate_size": 32,
+        "topk_method": "noaux_tc",
+        "q_lora_rank": 128,
+        "o_lora_rank": 128,
+        "o_groups": 2,
+        "index_n_heads": 16,
+    }
+    transformers.DeepseekV4Config(**_COMMON | options).save_pretrained(folder)
+    _tokenizer().save_pretrained(folder)
+
+
 def _save_adapter(folder):
     folder.mkdir()
     config = {"peft_type": "LORA", "r": 8, "lora_alpha": 8, "target_modules": ["q_proj", "v_proj"]}
@@ -244,6 +264,7 @@ class Models:
                     "vision": _save_vision_model,
                     "gemma vision": _save_gemma_vision_model,
                     "adapter": _save_adapter,
+                    "compressed": _save_compressed,
                     "eagle": functools.partial(_save_eagle, architecture="LlamaForCausalLMEagle"),
                     "eagle3": functools.partial(_save_eagle, architecture="LlamaForCausalLMEagle3"),
                 }[kind](folder)

@@ -177,5 +177,5 @@ def test_where_states_are_not_guarded_the_start_up_line_says_so(models):
         Engine(models["hybrid"], "heal") as engine,
     ):
         (started,) = engine.events("started")
-    assert "the recurrent state of layers 0, 2" in started["unguarded"]
+    assert "the recurrent state of layers 0, 2, with ShortConv" in started["unguarded"]
     assert "state_layers" not in started

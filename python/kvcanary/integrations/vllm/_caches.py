@@ -10,11 +10,11 @@ from torch import Tensor
 from vllm.model_executor.layers.attention import Attention, MLAAttention
 from vllm.v1.kv_cache_interface import KVQuantMode
 
+from kvcanary._text import spans
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._proof import ordinary_values, writes_land_in
-from kvcanary.engine._states import StateGroup
 from kvcanary.integrations.vllm._sparse import is_sparse_kind, prove_by_forward, sparse_views
-from kvcanary.integrations.vllm._states import read_states
+from kvcanary.integrations.vllm._states import StatePart, read_states, states_obstacle
 from kvcanary.integrations.vllm._support import refusal
 
 Views = dict[str, Tensor]
@@ -24,9 +24,8 @@ Views = dict[str, Tensor]
 class Caches:
     groups: list[LayerGroup] = field(default_factory=list)
     numbers: list[int] = field(default_factory=list)
-    """vLLM's, of each group. One of its groups is several of ours if its layers are compressed differently."""
-    states: dict[int, StateGroup] = field(default_factory=dict)
-    """By vLLM's number."""
+    """vLLM's, of each group. One of its groups is several of ours if it has compressed layers."""
+    states: list[StatePart] = field(default_factory=list)
     unguarded: list[str] = field(default_factory=list)
 
 
@@ -155,24 +154,31 @@ def read_caches(worker: Any, *, prove: bool) -> Caches:
         ):
             raise refusal(f"it cannot follow the cache of {next(iter(specs))}, which a {kind} keeps")
         elif specs:
-            by_stride: dict[int, Views] = {}
+            parts: dict[tuple[int, type | None], Views] = {}
             for name, spec in specs.items():
                 # Such a layer reads another's cache, and has none of its own.
                 if getattr(modules[name], "kv_sharing_target_layer_name", None) is None:
                     by_layer[name] = _views(
                         name, modules[name], spec, runner.dtype, prove=prove and not is_sparse
                     )
-                    by_stride.setdefault(spec.tokens_per_state, {}).update(by_layer[name])
-            caches.groups += [_layer_group(views, group, stride) for stride, views in by_stride.items()]
-            caches.numbers += [index] * len(by_stride)
+                    # Each kind of compressed layer is told the rows to write in a list of its own.
+                    stride = spec.tokens_per_state
+                    parts.setdefault((stride, type(modules[name]) if stride > 1 else None), {}).update(
+                        by_layer[name]
+                    )
+            caches.groups += [_layer_group(views, group, stride) for (stride, _), views in parts.items()]
+            caches.numbers += [index] * len(parts)
     if not caches.groups:
         raise refusal("the model keeps no attention cache")
     if prove and is_sparse:
         prove_by_forward(worker, by_layer)
-    caches.states = read_states(runner, recurrent)
-    numbers = {number for layers in recurrent.values() for number in layers.values()}
-    if numbers and not caches.states:
-        caches.unguarded.append(f"the recurrent state of layers {', '.join(map(str, sorted(numbers)))}")
+    layers = {name: number for each in recurrent.values() for name, number in each.items()}
+    if layers and (obstacle := states_obstacle(runner, layers)):
+        caches.unguarded.append(
+            f"the recurrent state of layers {spans(sorted(set(layers.values())))}, with {obstacle}"
+        )
+    else:
+        caches.states = read_states(runner, recurrent)
     if drafted:
         caches.unguarded.append("the drafter's layers")
     return caches

@@ -1,5 +1,6 @@
 """The caches of DeepSeek's sparse attention. Fused kernels fill them, so the proof of our views is a whole forward."""
 
+import itertools
 from collections.abc import Mapping
 from typing import Any
 
@@ -37,7 +38,7 @@ def sparse_views(name: str, cache: Tensor) -> dict[str, Tensor]:
     return {name: cache.unsqueeze(2)}
 
 
-def _forward(worker: Any, tables: list[range], position: int) -> None:
+def _forward(worker: Any, tables: list[list[int]], position: int) -> None:
     """Of one token, as if those before it were cached."""
     tokens, step, end = [1] * (position + 1), SchedulerOutput.make_empty(), SchedulerOutput.make_empty()
     step.scheduled_new_reqs = [
@@ -48,7 +49,7 @@ def _forward(worker: Any, tables: list[range], position: int) -> None:
             mm_features=[],
             sampling_params=SamplingParams(max_tokens=1, temperature=0),
             pooling_params=None,
-            block_ids=tuple(map(list, tables)),
+            block_ids=tuple(tables),
             num_computed_tokens=position,
             lora_request=None,
         )
@@ -73,20 +74,24 @@ def prove_by_forward(worker: Any, views: Mapping[str, Mapping[str, Tensor]]) -> 
     specs = {name: spec for group in config.kv_cache_groups for name, spec in group.kv_cache_specs.items()}
     # This token completes a row of every pool, and not a page's first.
     position = 2 * max(4, *(specs[name].tokens_per_state for name in views)) - 1
-    count, tables, first = _warmup_block_counter(runner), [], 1
+    if position + 2 > runner.max_model_len or runner.is_pooling_model:
+        raise refusal(
+            f"it must generate a token after {position + 1} others to prove the layout of a sparse cache"
+        )
+    count, free = _warmup_block_counter(runner), itertools.count(1)
+    tables, spots = [], {}
     for group in config.kv_cache_groups:
-        tables.append(range(first, first := first + count(position + 1, group)))
-    if position + 2 > runner.max_model_len or first > config.num_blocks or runner.is_pooling_model:
-        raise refusal(f"it must generate a token after {position + 1} to prove the layout of a sparse cache")
-    spots = {}
-    for group, table in zip(config.kv_cache_groups, tables, strict=True):
+        window = getattr(group.manager_config.params, "sliding_window", None) or position + 1
+        behind = max(position + 1 - window, 0) // group.block_size
+        held = list(itertools.islice(free, count(position + 1, group) - behind))
+        tables.append([0] * behind + held)
         for name in views.keys() & group.kv_cache_specs.keys():
             cache, stride = modules[name].kv_cache, specs[name].tokens_per_state
             rows = next(iter(views[name].values())).shape[1]
             pages_per_block = group.block_size // (rows * stride)
-            pages = slice(table.start * pages_per_block, table.stop * pages_per_block)
-            own = [view[pages] for view in views[name].values()]
-            spots[name] = Spot(own, [cache[pages]], *divmod(position // stride, rows))
+            pages = slice(held[0] * pages_per_block, (held[-1] + 1) * pages_per_block)
+            place = divmod((position - behind * group.block_size) // stride, rows)
+            spots[name] = Spot([view[pages] for view in views[name].values()], [cache[pages]], *place)
     verdicts = land_in(list(spots.values()), lambda: _forward(worker, tables, position))
     if wrong := sorted(name for name, passes in zip(spots, verdicts, strict=True) if not passes):
         raise refusal(f"it stores the layer {wrong[0]} in a layout that kvcanary does not know")

@@ -2,7 +2,7 @@
 
 import itertools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -12,39 +12,43 @@ from vllm.model_executor.layers.mamba.checkpoint import MambaPrefillCheckpointMe
 from kvcanary.engine._states import StateAccess, StateGroup
 from kvcanary.engine._upload import upload
 
-_KNOWN_KINDS = ("SHORT_CONV",)
+_KNOWN_KINDS = ("ShortConv", "MambaMixer2", "QwenGatedDeltaNetAttention")
 """Those that have run with the guard. Another kernel may keep something that we would take for damage."""
 
 
-def _are_followed(runner: Any, groups: Sequence[Any]) -> bool:
-    """Drafts, replays, connectors and a model's own bookkeeping all write states where we do not see it."""
-    config = runner.vllm_config
-    return (
-        type(runner.model_state).__name__ == "MambaHybridModelState"
-        and config.speculative_config is None
-        and config.kv_transfer_config is None
-        and not (config.cache_config.use_replayssm or config.cache_config.use_kda_recoverssm)
-        and not config.parallel_config.use_ubatching
-        and all(
-            spec.mamba_type.name in _KNOWN_KINDS for group in groups for spec in group.kv_cache_specs.values()
-        )
-    )
+class StatePart(NamedTuple):
+    """All that one of vLLM's groups keeps. Under speculation, its convolution or its temporal states."""
+
+    number: int
+    is_temporal: bool
+    group: StateGroup
 
 
-def read_states(runner: Any, layers: Mapping[int, Mapping[str, int]]) -> dict[int, StateGroup]:
-    """`layers` has, by vLLM's number of each recurrent group, its layers' numbers. Empty if we cannot follow them."""
-    groups = runner.kv_cache_config.kv_cache_groups
-    if not layers or not _are_followed(runner, [groups[index] for index in layers]):
-        return {}
+def states_obstacle(runner: Any, layers: Iterable[str]) -> str | None:
+    """Each writes states where we do not see it."""
+    config, modules = runner.vllm_config, runner.compilation_config.static_forward_context
+    kinds = [type(modules[name]).__name__ for name in layers]
+    found = {
+        "states that the model keeps itself": type(runner.model_state).__name__ != "MambaHybridModelState",
+        "this kind of speculation": config.speculative_config is not None
+        and (runner.speculator is None or runner.adaptive_verification is not None),
+        "a KV connector": config.kv_transfer_config is not None,
+        "ReplaySSM": config.cache_config.use_replayssm or config.cache_config.use_kda_recoverssm,
+        "micro-batches": config.parallel_config.use_ubatching,
+    } | {kind: kind not in _KNOWN_KINDS for kind in kinds}
+    return next((name for name, is_there in found.items() if is_there), None)
+
+
+def read_states(runner: Any, layers: Mapping[int, Mapping[str, int]]) -> list[StatePart]:
+    """`layers` has, by vLLM's number of each recurrent group, its layers' numbers."""
     modules = runner.compilation_config.static_forward_context
-    found = {}
+    views: dict[tuple[int, bool], dict[int, dict[str, Tensor]]] = {}
     for index, numbers in layers.items():
-        views: dict[int, dict[str, Tensor]] = {}
         for name, number in numbers.items():
             for nth, state in enumerate(modules[name].kv_cache):
-                views.setdefault(number, {})[f"{name}.state{nth}"] = state
-        found[index] = StateGroup(views, reserved_blocks=(0,))
-    return found
+                part = views.setdefault((index, nth > 0 and runner.speculator is not None), {})
+                part.setdefault(number, {})[f"{name}.state{nth}"] = state
+    return [StatePart(*key, StateGroup(part, reserved_blocks=(0,))) for key, part in views.items()]
 
 
 class _Cells(NamedTuple):
@@ -97,8 +101,9 @@ class StateTables:
             )
             assert live is not None
             writes = live.new_full((inputs.num_tokens,), -1).index_copy_(0, ends_ - 1, live)
-            by_block = StateAccess(live.where(lengths > 0, -1), previous, writes, checkpoints)
-            accesses.append(_with_inner_checkpoints(by_block, firsts, metadata[layer]))
+            if (inner := mark_inner_checkpoints(writes, firsts, metadata[layer])) is not None:
+                checkpoints = inner if checkpoints is None else torch.cat([checkpoints, inner])
+            accesses.append(StateAccess(live.where(lengths > 0, -1), previous, writes, checkpoints))
         return tuple(accesses)
 
     def _find_cells(self, before: list[int], after: list[int], width: int, block_size: int) -> _Cells:
@@ -132,15 +137,16 @@ class StateTables:
         return tuple(accesses)
 
 
-def _with_inner_checkpoints(access: StateAccess, firsts: Tensor, metadata: Any) -> StateAccess:
-    """The kernel also keeps the state from the middle of some prompts. `firsts` is each request's first token."""
+def mark_inner_checkpoints(writes: Tensor, firsts: Tensor, metadata: Any) -> Tensor | None:
+    """The kernel also keeps the state from the middle of some prompts. `firsts` is each request's first token.
+
+    Enters those blocks in `writes`, and returns them.
+    """
     for inner in vars(metadata).values():
         if isinstance(inner, MambaPrefillCheckpointMetadata):
             offsets = inner.checkpoint_offsets  # 0 is none
-            blocks = inner.state_indices.to(access.writes.dtype).where(offsets > 0, -1)
+            blocks: Tensor = inner.state_indices.to(writes.dtype).where(offsets > 0, -1)
             tokens = firsts[inner.request_rows] + (offsets - 1).clamp(min=0)
-            access.writes.scatter_reduce_(0, tokens, blocks, "amax")
-            if access.checkpoints is not None:
-                blocks = torch.cat([access.checkpoints, blocks])
-            access = access._replace(checkpoints=blocks)
-    return access
+            writes.scatter_reduce_(0, tokens.long(), blocks, "amax")
+            return blocks
+    return None

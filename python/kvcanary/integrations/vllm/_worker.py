@@ -22,6 +22,7 @@ from kvcanary.engine._weights import RankWeights
 from kvcanary.integrations.vllm._batches import Batches
 from kvcanary.integrations.vllm._caches import Caches, read_caches
 from kvcanary.integrations.vllm._carrier import OffloadedRecords
+from kvcanary.integrations.vllm._drafted_states import DraftedStates
 from kvcanary.integrations.vllm._early_reads import Landings
 from kvcanary.integrations.vllm._logits import LogitsWatch, unread_logits
 from kvcanary.integrations.vllm._states import StateTables
@@ -51,7 +52,7 @@ def _rank_guard(
         rank=worker.rank,
         scrub_period=settings.scrub_period,
         twins=twins,
-        states=list(caches.states.values()),
+        states=[part.group for part in caches.states],
         weights=weights,
     )
 
@@ -77,7 +78,7 @@ def start_worker(worker: Any, settings: Settings) -> Coverage:
     unguarded = caches.unguarded + ([] if twins else ["a store that is skipped in every layer"])
     unguarded += unread_logits(runner)
     layers = sorted({layer for group in rank.groups for layer in group.layers})
-    state_layers = sorted({layer for group in caches.states.values() for layer in group.layers})
+    state_layers = sorted({layer for part in caches.states for layer in part.group.layers})
     return Coverage(caches.numbers, layers, unguarded + unsealed, guard.nbytes, state_layers, sealed)
 
 
@@ -99,7 +100,10 @@ class WorkerGuard:
         runner = worker.model_runner
         self.rank, self._batches, self._fuse = rank, Batches(runner, caches), fuse
         self.nbytes = rank.nbytes + self._batches.nbytes
-        self._state_tables = StateTables(runner, list(caches.states))
+        self._drafted = (
+            DraftedStates(runner, caches.states) if caches.states and runner.speculator is not None else None
+        )
+        self._state_tables = self._drafted or StateTables(runner, [part.number for part in caches.states])
         self._scheduled: Any = None
         """The SchedulerOutput that is being executed, if it has orders."""
         self._inputs: Any = None
@@ -107,6 +111,8 @@ class WorkerGuard:
         self._numbers = caches.numbers
         self._landings: Landings | None = None
         self._open: Check | None = None
+        self._uncommitted: Check | None = None
+        """With DraftedStates, a check ends only after sampling."""
         self._unjoined: Check | None = None
         self._unreported: list[Check | Landing] = []
         self._hooks = Hooks()
@@ -180,7 +186,10 @@ class WorkerGuard:
     def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """A drafter reuses the buffers that the step reads."""
         self._fuse.run(self._join)
-        return original(*args, **kwargs)
+        result = original(*args, **kwargs)
+        if self._uncommitted is not None:
+            self._fuse.run(self._commit_states)
+        return result
 
     def _sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         pending = original(*args, **kwargs)
@@ -191,7 +200,8 @@ class WorkerGuard:
 
     def _shutdown(self, original: Original) -> None:
         """The Guards would keep the cache's memory alive."""
-        self._unjoined, self._logits.check, self._unreported = None, None, []
+        self._unjoined = self._uncommitted = self._logits.check = None
+        self._unreported = []
         self.rank.close()
         self._hooks.remove()
         original()
@@ -235,6 +245,13 @@ class WorkerGuard:
         if self.rank.states and self._open is not None:
             self._open.verify_states(self._state_tables.describe(self._inputs, self._metadata))
 
+    def _commit_states(self) -> None:
+        assert self._drafted is not None
+        assert self._uncommitted is not None
+        self._drafted.commit()
+        self._uncommitted.end().done()
+        self._uncommitted = None
+
     def _after_step(self) -> None:
         if self._scheduled is None:
             return
@@ -249,7 +266,11 @@ class WorkerGuard:
         if self._open is not None:
             if self.rank.weights:  # first, so that the step's verdict waits for it
                 self.rank.weights.end()
-            self._unjoined = self._logits.check = self._open.end()
+            self._logits.check = self._open
+            if self._drafted is None:
+                self._unjoined = self._open.end()
+            else:
+                self._uncommitted = self._open
             self._unreported.append(self._open)
         if self._landings is not None:
             self._unreported += self._landings.end(self._scheduled.scheduled_new_reqs)
