@@ -19,7 +19,7 @@ def split_pages(name: str, cache: Tensor, value_bytes: int) -> dict[str, Tensor]
     pages, rows, _ = cache.shape
     flat, edge = cache.view(pages, -1), rows * value_bytes
     parts = {name: flat[:, :edge], f"{name}.scales": flat[:, edge:]}
-    return {part: view.unflatten(1, (rows, 1, -1)) for part, view in parts.items()}
+    return {part: view.view(pages, rows, 1, -1) for part, view in parts.items()}
 
 
 @dataclass(frozen=True, kw_only=True)

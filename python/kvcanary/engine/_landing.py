@@ -1,6 +1,6 @@
 """A load that lands a layer at a time during a forward. A layer that comes late is right by any later audit."""
 
-from collections.abc import Container, Iterable, Mapping
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 import numpy as np
@@ -27,7 +27,7 @@ class Landing:
         self._differs = slots.new_zeros(len(group.layers), len(slots), dtype=torch.bool)
         self._unread = dict(enumerate(self._differs))
         self._sources_each = len(group.sources) // len(group.layers)
-        self._seen: list[tuple[Tensor, Mapping[str, Tensor], Tensor]] = []
+        self._seen: list[tuple[Tensor, dict[str, Tensor], Tensor]] = []
         """A row of `_differs`, that layer's views, and their digests as it was read."""
 
     def compare(self, nth: int) -> None:
@@ -38,7 +38,7 @@ class Landing:
                 self._slots, len(self._slots), nth * count, count, differs
             )
 
-    def note(self, nth: int, views: Mapping[str, Tensor]) -> None:
+    def note(self, nth: int, views: dict[str, Tensor]) -> None:
         """Where the slots have no records. `end` compares these views of that layer with what they hold then."""
         if (differs := self._unread.pop(nth, None)) is not None:
             self._seen.append((differs, views, self._digests(views)))
@@ -72,7 +72,7 @@ class Landing:
         report.counts["violations_found"] = len(report.violations)
         return report
 
-    def _digests(self, views: Mapping[str, Tensor]) -> Tensor:
+    def _digests(self, views: dict[str, Tensor]) -> Tensor:
         words = torch.zeros_like(self._slots)
         _native.add_head_digests(views, 0, self._slots, words)
         return words

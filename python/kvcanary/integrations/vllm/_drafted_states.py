@@ -65,7 +65,7 @@ class DraftedStates:
             has_moved = last != running
             # A convolution state that is shifted as it moves has other bytes, so it is checked where it was.
             convolution = last.where(has_moved & (last_drafts > 0), running)
-            reads, sources = _blocks(tables, convolution, running + drafts, last, last + last_drafts).split(2)
+            reads, sources = _blocks(tables, convolution, running + drafts, last, last + last_drafts).chunk(2)
         reads = reads.where(before > 0, -1)
         writes = tables.new_full((3, len(tables), inputs.num_tokens), -1)
         checkpoints = tables.new_full((len(tables), 2 * count), -1)

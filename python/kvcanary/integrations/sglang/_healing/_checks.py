@@ -80,7 +80,7 @@ class Checks:
             weights=weights,
         )
         self.streams = streams = Streams(scheduler, self.rank.device, self.targets)
-        self.state_checks = self.rank.states and StateChecks(scheduler, self.rank.states, streams)
+        self.state_checks = StateChecks(scheduler, self.rank.states, streams) if self.rank.states else None
         self.updates = WeightUpdates(scheduler.weight_updater, weights, streams.in_turn) if weights else None
         self.nbytes = self.rank.nbytes + self.batches.nbytes
         self.unguarded = [] if twins else ["a store that is skipped in every layer"]

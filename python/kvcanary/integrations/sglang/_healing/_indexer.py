@@ -37,7 +37,7 @@ def _views(pool: Any, layer: int, buffer: Tensor) -> dict[str, Tensor]:
         pool.set_index_k_scale_buffer(layer, torch.tensor([slot], device=buffer.device), key, scale)
 
     # Memory past the pool's size may be unmapped.
-    pages = buffer[: pool.size // pool.page_size + 1].unflatten(1, (pool.page_size, -1))
+    pages = buffer.view(len(buffer), pool.page_size, -1)[: pool.size // pool.page_size + 1]
     views = split_pages(f"layers.{layer}.indexer", pages, pool.index_head_dim)
     if not writes_land_in(views.values(), [pages[1:3]], write, first_page=1):
         raise refusal(f"it stores the indexer of layer {layer} in a layout that kvcanary does not know")
