@@ -62,8 +62,11 @@ def sparse_attention():
     from sglang.srt.models.deepseek_common.attention_forward_methods import AttnForwardMethod
 
     backend = "sglang.srt.layers.attention.triton_backend.TritonAttnBackend"
+    indexer = "sglang.srt.layers.attention.dsa.dsa_indexer"
     values = {
-        "sglang.srt.layers.attention.dsa.dsa_indexer.Indexer.__call__": _choose,
+        f"{indexer}.Indexer.__call__": _choose,
+        f"{indexer}.Indexer._choose_sampled_prefill_topk": lambda _: None,
+        f"{indexer}.resolve_num_sms": lambda: 132,
         "sglang.srt.models.deepseek_v2.DeepseekV2AttentionMLA.dispatch_attn_forward_method": (
             lambda self, *_: setattr(self, "current_attention_backend", "triton") or AttnForwardMethod.MLA
         ),
