@@ -64,6 +64,7 @@ def sparse_attention():
     backend = "sglang.srt.layers.attention.triton_backend.TritonAttnBackend"
     indexer = "sglang.srt.layers.attention.dsa.dsa_indexer"
     values = {
+        "kvcanary.integrations.sglang._healing._indexer._SPARSE_BACKENDS": ("triton",),
         f"{indexer}.Indexer.__call__": _choose,
         f"{indexer}.Indexer._choose_sampled_prefill_topk": lambda _: None,
         f"{indexer}.resolve_num_sms": lambda: 132,

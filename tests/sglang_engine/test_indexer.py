@@ -37,6 +37,30 @@ def test_a_damaged_latent_or_indexer_is_healed(models, feature):
     assert started["layers"][:4] == [0, 1, 2, 3]
 
 
+def test_a_dense_backend_leaves_the_indexer_unwritten_and_raises_no_alarm(models):
+    with (
+        mock.patch("kvcanary.integrations.sglang._healing._indexer._SPARSE_BACKENDS", ("dsa",)),
+        mock.patch("sglang.srt.layers.attention.dsa.dsa_indexer.Indexer.__call__", return_value=None),
+        Engine(models["indexed"], "raise", max_total_tokens=8 * PAGE, **OPTIONS) as engine,
+    ):
+        for seed in range(7):
+            engine.generate({"a": prompt(PAGE + 5, seed)}, 2)
+        assert outcome(engine) == (0, 0, 0)
+        assert engine.stats().slots_checked > 0
+
+
+def test_an_indexer_beside_recurrent_layers_is_refused(models):
+    from kvcanary.integrations.sglang._healing._caches import read_caches
+
+    with Engine(models["indexed"], "off", **OPTIONS) as engine:
+        runner = engine.scheduler.tp_worker.model_runner
+        with (
+            mock.patch.object(runner, "token_to_kv_pool", mock.Mock(full_kv_pool=runner.token_to_kv_pool)),
+            pytest.raises(RuntimeError, match="an indexer beside recurrent layers"),
+        ):
+            read_caches(engine.scheduler)
+
+
 def test_the_sweep_evicts_it(models):
     with Engine(models["indexed"], "heal", **OPTIONS) as engine:
         right = ask(engine)

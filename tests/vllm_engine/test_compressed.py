@@ -186,6 +186,22 @@ def test_a_hand_over_is_checked(model):
         assert (outcome(engine)[1:], engine.stats().pages_unverified) == ((1, 0), 0)
 
 
+def test_blocks_that_the_kernels_split_are_refused(model):
+    from vllm.platforms import current_platform
+
+    update = current_platform.check_and_update_config
+
+    def keep_the_size(config):
+        update(config)
+        config.cache_config.block_size = 2 * BLOCK
+
+    with (
+        mock.patch.object(type(current_platform), "check_and_update_config", staticmethod(keep_the_size)),
+        pytest.raises(RuntimeError, match="needs --block-size 256"),
+    ):
+        Engine(model, "heal", **OPTIONS)
+
+
 def test_a_layout_that_the_forward_does_not_write_is_refused(model):
     with (
         mock.patch.dict("kvcanary.integrations.vllm._sparse._VALUE_BYTES", {132: 64}),

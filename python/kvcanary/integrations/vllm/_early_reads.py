@@ -31,7 +31,10 @@ class Landings:
                 ]
             )
             (slots,) = upload([loaded[loaded >= group.block_slots]], rank.device)  # not the null block
-            slots = slots.masked_fill(torch.isin(slots, written[index]), -1)
+            own = written[index].sort().values  # torch.isin would wait for the device
+            slots = slots.masked_fill(
+                own[torch.searchsorted(own, slots).clamp_(max=len(own) - 1)] == slots, -1
+            )
             self._by_group[index] = Landing(rank, index, slots, "transferred")
 
     def note(self, name: str) -> None:

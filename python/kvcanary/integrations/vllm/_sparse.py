@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from vllm import SamplingParams
+from vllm.model_executor.layers.attention_layer_base import AttentionLayerBase
 from vllm.v1.core.sched.output import NewRequestData, SchedulerOutput
 from vllm.v1.worker.gpu.warmup import _warmup_block_counter
 
@@ -14,21 +15,19 @@ from kvcanary.engine._groups import split_pages
 from kvcanary.engine._proof import Spot, land_in
 from kvcanary.integrations.vllm._support import refusal
 
-_KINDS = {
-    "DeepseekV32IndexerCache",
-    "DeepseekV4Attention",
-    "DeepseekV4IndexerCache",
-    "DeepseekV4SWACache",
-    "CompressorStateCache",
-}
-"""These never write a row again, as an indexer with a running maximum would."""
+_MODULES = (
+    "vllm.models.deepseek_v4.",
+    "vllm.model_executor.models.deepseek_v2.",
+    "vllm.v1.attention.backends.mla.sparse_swa.",
+)
+"""Their cache layers never write a row again. Other models' subclasses of them may, as with a running maximum."""
 _VALUE_BYTES = {584: 576, 132: 128, 68: 64}
 """By the bytes of a row whose scales are at the end of its page."""
 _REQUEST = "_kvcanary_proof_"
 
 
 def is_sparse_kind(layer: Any) -> bool:
-    return any(kind.__name__ in _KINDS for kind in type(layer).__mro__)
+    return isinstance(layer, AttentionLayerBase) and f"{type(layer).__module__}.".startswith(_MODULES)
 
 
 def sparse_views(name: str, cache: Tensor) -> dict[str, Tensor]:
@@ -88,8 +87,9 @@ def prove_by_forward(worker: Any, views: Mapping[str, Mapping[str, Tensor]]) -> 
         for name in views.keys() & group.kv_cache_specs.keys():
             cache, stride = modules[name].kv_cache, specs[name].tokens_per_state
             rows = next(iter(views[name].values())).shape[1]
-            pages_per_block = group.block_size // (rows * stride)
-            pages = slice(held[0] * pages_per_block, (held[-1] + 1) * pages_per_block)
+            if rows * stride != group.block_size:  # other layers' pages then lie between those of a block
+                raise refusal(f"it needs --block-size {rows * stride} for the sparse cache of {name}")
+            pages = slice(held[0], held[-1] + 1)
             place = divmod((position - behind * group.block_size) // stride, rows)
             spots[name] = Spot([view[pages] for view in views[name].values()], [cache[pages]], *place)
     verdicts = land_in(list(spots.values()), lambda: _forward(worker, tables, position))

@@ -21,7 +21,12 @@ from torch import Tensor
 
 from kvcanary.engine._groups import LayerGroup
 from kvcanary.engine._proof import ordinary_values, writes_land_in
-from kvcanary.integrations.sglang._healing._indexer import indexer_group, indexer_obstacle, write_latent
+from kvcanary.integrations.sglang._healing._indexer import (
+    indexer_group,
+    indexer_obstacle,
+    is_indexed,
+    write_latent,
+)
 from kvcanary.integrations.sglang._healing._support import refusal
 
 _LEAST_SLOTS_PER_BLOCK = 16  # or an overwritten stretch would be an event for each slot
@@ -119,6 +124,8 @@ def _targets_caches(scheduler: Any) -> list[Cache]:
     if any(layer.attn_type == AttentionType.ENCODER_ONLY for layer in layers):
         raise refusal("an encoder keeps no attention cache")
     pool = runner.token_to_kv_pool
+    if type(getattr(pool, "full_kv_pool", None)) is DSATokenToKVPool:
+        raise refusal("it cannot follow an indexer beside recurrent layers or a sliding window")
     if scheduler.is_hybrid_ssm:
         if type(pool) is not HybridLinearKVPool:
             raise refusal(f"it cannot follow recurrent layers beside a {type(pool).__name__}")
@@ -128,9 +135,9 @@ def _targets_caches(scheduler: Any) -> list[Cache]:
     if type(pool) is not SWAKVPool:
         indices = {pool.start_layer + index: index for index in range(pool.layer_num)}
         latent = Cache(pool, _group(pool, indices), None)
-        return (
-            [latent, Cache(pool, indexer_group(pool), None)] if type(pool) is DSATokenToKVPool else [latent]
-        )
+        if type(pool) is DSATokenToKVPool and is_indexed(runner):
+            return [latent, Cache(pool, indexer_group(pool), None)]
+        return [latent]
     full, sliding = (
         {layer: index for layer, (index, slides) in pool.layers_mapping.items() if slides == wanted}
         for wanted in (False, True)

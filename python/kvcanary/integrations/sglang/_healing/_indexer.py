@@ -10,6 +10,8 @@ from kvcanary.engine._groups import LayerGroup, split_pages
 from kvcanary.engine._proof import ordinary_values, writes_land_in
 from kvcanary.integrations.sglang._healing._support import refusal
 
+_SPARSE_BACKENDS = ("dsa", "nsa")
+
 
 def indexer_obstacle(pool: Any) -> str | None:
     found = {
@@ -18,6 +20,15 @@ def indexer_obstacle(pool: Any) -> str | None:
         "sparse attention whose layers share their KV": any(pool.skip_kv_layers),
     }
     return next((name for name, is_there in found.items() if is_there), None)
+
+
+def is_indexed(runner: Any) -> bool:
+    """Any other backend attends to all tokens, and leaves the indexer's pages as they are."""
+    backends = (runner.prefill_attention_backend_str, runner.decode_attention_backend_str)
+    prefills, decodes = (each in _SPARSE_BACKENDS for each in backends)
+    if prefills != decodes:
+        raise refusal(f"it cannot follow an indexer with the attention backends {' and '.join(backends)}")
+    return prefills
 
 
 def write_latent(pool: Any, index: int, slot: int) -> None:
