@@ -4,7 +4,7 @@ from unittest import mock
 
 import pytest
 
-from features import check_feature, outcome
+from features import outcome
 from promises import LONGER, NEW, PAGE, prompt
 from sglang_engine.environment import HICACHE, drafter
 from sglang_engine.harness import Engine
@@ -31,10 +31,25 @@ def test_a_damaged_latent_or_indexer_is_healed(models, feature):
         "fp8": {"kv_cache_dtype": "fp8_e4m3"},
         "speculation": drafter(models["llama"], 1),
     }[feature]
-    started, _ = check_feature(
-        Engine, models["indexed"], groups=(0, INDEXER), first_tokens=4, **OPTIONS | options
-    )
-    assert started["layers"][:4] == [0, 1, 2, 3]
+    tokens = prompt(2 * PAGE + 3, 50)
+
+    def serve(engine):
+        """A recomputed prompt rounds as a cold one does, which may choose other tokens than a hit."""
+        answers = [engine.generate({"a": tokens}, 4)["a"] for _ in range(2)]
+        for group in (0, INDEXER):
+            engine.flush()
+            engine.generate({"a": tokens}, 1)
+            engine.overwrite(engine.page("a", PAGE), group=group)
+            answers.append(engine.generate({"a": tokens}, 4)["a"])
+        return answers
+
+    with Engine(models["indexed"], "off", **OPTIONS | options) as engine:
+        cold, hit, *damaged = serve(engine)
+    assert hit.cached == 2 * PAGE
+    assert not any(each in (cold, hit) for each in damaged)
+    with Engine(models["indexed"], "heal", **OPTIONS | options) as engine:
+        assert engine.events("started")[0]["layers"][:4] == [0, 1, 2, 3]
+        assert (serve(engine), outcome(engine)[1:]) == ([cold, hit, cold, cold], (2, 0))
 
 
 def test_a_dense_backend_leaves_the_indexer_unwritten_and_raises_no_alarm(models):
@@ -83,12 +98,12 @@ def test_an_indexer_that_is_left_out_of_a_load_from_the_host(models):
         with mock.patch.object(host, "load_to_device_per_layer", side_effect=None if faulty else load):
             return ask(engine)
 
-    options = OPTIONS | HICACHE | {"max_total_tokens": 10 * PAGE}
+    options = OPTIONS | HICACHE | {"max_total_tokens": 10 * PAGE, "hicache_mem_layout": "layer_first"}
     with Engine(models["indexed"], "off", **options) as engine:
-        right = ask(engine)
-        assert from_host(engine, True) != right
+        cold, hit = ask(engine), from_host(engine, False)
+        assert from_host(engine, True) not in (cold, hit)
     with Engine(models["indexed"], "heal", **options) as engine:
         ask(engine)
         loaded = from_host(engine, False)
-        assert (loaded, loaded.cached, outcome(engine)) == (right, 4 * PAGE, (0, 0, 0))
-        assert (from_host(engine, True), outcome(engine)[1:]) == (right, (1, 0))
+        assert (loaded, loaded.cached, outcome(engine)) == (hit, 4 * PAGE, (0, 0, 0))
+        assert (from_host(engine, True), outcome(engine)[1:]) == (cold, (1, 0))

@@ -31,6 +31,7 @@ def runner_of(engine):
 
 @contextlib.contextmanager
 def start(models, kind, speculates, mode, **options):
+    options.setdefault("async_scheduling", True)
     if kind == "delta net":
         options["dtype"] = "bfloat16"
     if kind == "mamba" and not ON_GPU:  # its scan takes one chunk
@@ -128,6 +129,7 @@ def test_each_fault_is_healed(models, kind, speculates):
         assert all(each.tokens in own for each, own in zip(run(engine, True), allowed, strict=True))
         assert outcome(engine)[1:] == (len(scenarios), 0)
         found = {(each["part"], *each["reasons"]) for each in engine.events("damage")}
+        found.discard(("state", "chain"))  # of the step that was in flight
         assert found == {("state", "bytes")} | ({("state", "position")} if speculates else set())
 
 
