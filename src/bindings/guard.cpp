@@ -171,6 +171,7 @@ void bind_guard(py::module_& module) {
   py::class_<StepObject>(module, "Step")
       .def("__reduce__", refuse_pickling)
       .def("verify_states", &StepObject::verify_states)
+      .def("record_states", &StepObject::record_states)
       .def("byte_dates", &StepObject::byte_dates)
       .def("is_ok", &StepObject::is_ok)
       .def("end", &StepObject::end)

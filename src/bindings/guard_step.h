@@ -30,6 +30,14 @@ class StepObject {
     states_ = std::move(states);
   }
 
+  // For states that are written after `end`, and before `done`.
+  void record_states(const py::tuple& guards, const py::tuple& accesses) {
+    if (tensors_.empty()) throw std::runtime_error("this step is done, and has let go of its batch");
+    Call call = cache_->bare_call();
+    const auto states = read_state_accesses(call, guards, accesses, requests_, tokens_);
+    call.run([&](const Device& device) { return engine::record_states(step_, states, device); });
+  }
+
   void end(bool forward_ran) {
     Call call = cache_->bare_call();
     try {

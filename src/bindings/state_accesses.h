@@ -26,7 +26,7 @@ inline std::vector<engine::StateAccess> read_state_accesses(Call& call, const py
     access.guard = state_guard_of(guards[nth]);
     KVC_READ(reads, requests, true);
     KVC_READ(copied_from, requests, false);
-    KVC_READ(writes, tokens, true);
+    KVC_READ(writes, tokens, false);
     KVC_READ(also_writes, tokens, false);
     access.num_checkpoints = KVC_READ(checkpoints, kAnySize, false);
     KVC_READ(copied_to, access.num_checkpoints, false);

@@ -39,11 +39,12 @@ struct StateAccess {
   int64_t num_checkpoints, table_size;
 };
 
-// Both take the batch of an open step. `damaged_lengths` is host memory as above, [accesses, R], and gets a
+// Both take a step's batch. `damaged_lengths` is host memory as above, [accesses, R], and gets a
 // request's prefix length if its state is bad, and else -1.
 KVCANARY_API Status verify_states(Step* step, std::span<const StateAccess> accesses, int64_t* damaged_lengths,
                                   const Device& device);
-// On the step's own stream, just before guard_step_end, so that its verdict and its `done` wait for this too.
+// Just before guard_step_end it runs on the step's own stream, so that its verdict and its `done` wait for
+// this too. After that it runs on the caller's.
 KVCANARY_API Status record_states(Step* step, std::span<const StateAccess> accesses, const Device& device);
 
 }  // namespace kvcanary::engine

@@ -32,7 +32,6 @@ Status within(Step* step, std::span<const StateAccess> accesses, const Device& d
     guard::expect_own_device(*step->guard, device);
     for (const StateAccess& access : accesses) expect_own_device(*access.guard, device);
     const guard::CallLock lock(*step->guard);
-    if (step->stage != Step::Stage::kOpen) fail(Status::kOutOfOrder, "this step has ended already");
     dispatch(device, body);
   });
 }
@@ -42,6 +41,7 @@ Status within(Step* step, std::span<const StateAccess> accesses, const Device& d
 Status verify_states(Step* step, std::span<const StateAccess> accesses, int64_t* damaged_lengths,
                      const Device& device) {
   return within(step, accesses, device, [&](auto backend) {
+    if (step->stage != Step::Stage::kOpen) fail(Status::kOutOfOrder, "this step has ended already");
     const Batch& batch = step->call.batch;
     for_each_with(&StateAccess::copied_from, accesses, backend, [&](const StateAccess& access) {
       return access.guard->on_list(StateCall::kCopy, slots_of(access, access.copied_from),
@@ -57,7 +57,7 @@ Status verify_states(Step* step, std::span<const StateAccess> accesses, int64_t*
 
 Status record_states(Step* step, std::span<const StateAccess> accesses, const Device& device) {
   return within(step, accesses, device, [&](auto callers) {
-    const auto backend = guard::forked(*step, callers);
+    const auto backend = step->stage == Step::Stage::kOpen ? guard::forked(*step, callers) : callers;
     for (const auto writes : {&StateAccess::writes, &StateAccess::also_writes}) {
       for_each_with(writes, accesses, backend, [&](const StateAccess& access) {
         return access.guard->on_batch(StateCall::kRecord, step->call.batch, slots_of(access, access.*writes));

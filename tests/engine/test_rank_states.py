@@ -5,6 +5,7 @@ import torch
 
 from kvcanary import Batch, Reason
 from kvcanary.engine._groups import Block, LayerGroup
+from kvcanary.engine._prefixes import Prefix
 from kvcanary.engine._rank import RankGuard
 from kvcanary.engine._states import StateAccess, StateGroup
 
@@ -47,7 +48,7 @@ class Hybrid:
             }
         )
 
-    def step(self, special=None, then=lambda: None, **cells):
+    def step(self, special=None, then=lambda: None, late=False, **cells):
         """`cells` are for the group `special` alone, and `then` is the end of the forward."""
         positions, pages = self.tensor([self.length] * 3), self.tensor([[1], [2], [3]])
         batch = Batch(
@@ -60,13 +61,19 @@ class Hybrid:
         )
         check = self.rank.begin(NAMES, [batch], None)
         groups = range(len(self.pools))
-        check.verify_states(tuple(self.access(each, **cells if each == special else {}) for each in groups))
         self.cache[1:, self.length].normal_()
+        accesses = tuple(self.access(each, **cells if each == special else {}) for each in groups)
+        check.verify_states(tuple(each._replace(writes=None) for each in accesses) if late else accesses)
+        if late:
+            check.end()
         for pool, table in zip(self.pools, self.tables, strict=True):
             pool[table] = torch.randn(3, pool.shape[1], device=self.device)
         then()
         self.length += 1
-        return check.end().done()
+        if not late:
+            return check.end().done()
+        check.record_states(accesses)
+        return check.done()
 
 
 forms = pytest.mark.parametrize("by_cell", [False, True], ids=["blocks", "cells"])
@@ -104,6 +111,21 @@ def test_a_checkpoint_that_one_group_copies_away_and_back_is_compared_whole(devi
     pool[live] = pool[5]
     report = toy.step(1, copied_from=[0, 1, 3]).report()
     assert (list(report.requests) if report else []) == ["c"] * is_spoilt
+
+
+@forms
+def test_states_that_are_written_after_the_check_has_ended_and_an_audit_has_run(device, by_cell):
+    toy = Hybrid(device, 5, by_cell)
+
+    def audit():
+        assert toy.rank.audit([Prefix("a", [[1]], toy.length + 1)]).report() is None
+
+    assert [toy.step(then=audit, late=True).report() for _ in range(3)] == [None] * 3
+    toy.pools[4][int(toy.tables[4, 1])] += 1
+    check = toy.step(late=True)
+    assert list(check.report().requests) == ["b"]
+    with pytest.raises(RuntimeError, match="this step is done"):
+        check.record_states(())
 
 
 def test_a_cell_outside_the_table_is_a_finding(device):

@@ -6,7 +6,7 @@ import pytest
 
 from features import outcome
 from promises import LONGER, NEW, PAGE, prompt
-from sglang_engine.environment import HICACHE, drafter
+from sglang_engine.environment import HICACHE, ON_GPU, drafter
 from sglang_engine.harness import Engine
 from sglang_engine.sparse_attention import sparse_attention
 
@@ -88,6 +88,7 @@ def test_the_sweep_evicts_it(models):
         assert again.cached < 3 * PAGE
 
 
+@pytest.mark.skipif(ON_GPU, reason="its copies have a stand-in only on the CPU")
 def test_an_indexer_that_is_left_out_of_a_load_from_the_host(models):
     def from_host(engine, faulty):
         for seed in range(3):
@@ -98,7 +99,7 @@ def test_an_indexer_that_is_left_out_of_a_load_from_the_host(models):
         with mock.patch.object(host, "load_to_device_per_layer", side_effect=None if faulty else load):
             return ask(engine)
 
-    options = OPTIONS | HICACHE | {"max_total_tokens": 10 * PAGE, "hicache_mem_layout": "layer_first"}
+    options = OPTIONS | HICACHE | {"max_total_tokens": 10 * PAGE}
     with Engine(models["indexed"], "off", **options) as engine:
         cold, hit = ask(engine), from_host(engine, False)
         assert from_host(engine, True) not in (cold, hit)

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from features import outcome
+from kvcanary.engine._report import Report
 from promises import once, prompt
 from vllm_engine.environment import ON_GPU
 from vllm_engine.harness import Engine
@@ -131,6 +132,21 @@ def test_each_fault_is_healed(models, kind, speculates):
         found = {(each["part"], *each["reasons"]) for each in engine.events("damage")}
         found.discard(("state", "chain"))  # of the step that was in flight
         assert found == {("state", "bytes")} | ({("state", "position")} if speculates else set())
+
+
+def test_an_audit_between_a_forward_and_its_sampling(models):
+    """With a grammar, vLLM takes the last step's tokens there."""
+    with start(models, "delta net", True, "raise") as engine:
+        runner, original = runner_of(engine), runner_of(engine).sample_tokens
+
+        def sample(*args):
+            engine.scheduler.kvcanary._look_closer(Report(), list(engine.scheduler.requests))
+            return original(*args)
+
+        with mock.patch.object(runner, "sample_tokens", sample):
+            engine.generate({"a": TOKENS[:5]}, 5)
+        assert outcome(engine) == (0, 0, 0)
+        assert runner.kvcanary.rank.steps > engine.stats().steps + 2
 
 
 @pytest.mark.parametrize("caches", [True, False], ids=["prefix cache", "none"])

@@ -40,6 +40,11 @@ class Check:
             self._steps[0], self.step, self._request_ids, accesses
         )
 
+    def record_states(self, accesses: tuple[StateAccess, ...]) -> None:
+        """Those that are written after `end`, and before `done`. Audits may have come between."""
+        assert self._rank.states is not None
+        self._rank.states.record_late(self._steps[0], accesses)
+
     def end(self, groups: slice = _ALL) -> "Check":
         """After the forward that writes to these groups. If that has failed, drop the check instead."""
         for step in self._steps[groups]:

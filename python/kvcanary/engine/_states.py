@@ -43,8 +43,8 @@ class StateAccess(NamedTuple):
     """[R]: where each request's state is as the forward starts."""
     copied_from: Tensor | None
     """[R]: the block that the engine has just copied there, or that one itself."""
-    writes: Tensor
-    """[T]: the block that holds the state after each new token."""
+    writes: Tensor | None
+    """[T]: the block that holds the state after each new token. None if that is known only after sampling."""
     checkpoints: Tensor | None = None
     """Those of the written blocks that a later request may start from."""
     also_writes: Tensor | None = None
@@ -122,6 +122,9 @@ class RankStates:
             guard._expect_in_place()
         step.verify_states(self._natives, accesses, lengths.tensor)
         return lengths
+
+    def record_late(self, step: _native.Step, accesses: tuple[StateAccess, ...]) -> None:
+        step.record_states(self._natives, accesses)
 
     def report(self, number: int, request_ids: Sequence[str], lengths: HostResults) -> Report | None:
         """Once the step has its verdict."""

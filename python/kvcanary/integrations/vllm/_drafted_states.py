@@ -22,10 +22,7 @@ class _Step(NamedTuple):
     """[R]: the running block's column."""
     tables: Tensor
     """[groups, R, columns]"""
-    writes: Tensor
-    """[3, groups, T]: the live convolution states, the live temporal ones, and checkpoints elsewhere."""
-    checkpoints: Tensor
-    """[groups, 2 R]"""
+    metadata: Mapping[str, Any]
 
 
 def _blocks(tables: Tensor, *columns: Tensor) -> Tensor:
@@ -53,7 +50,7 @@ class DraftedStates:
         self._step: _Step | None = None
 
     def describe(self, inputs: Any, metadata: Mapping[str, Any]) -> tuple[StateAccess, ...]:
-        """What they write is blank until `commit`."""
+        """What they read. `commit` gives what they write."""
         rows, count = inputs.idx_mapping, inputs.num_reqs
         tables = torch.stack([table[:count] for table in self._tables])
         before, drafts = self._lengths[rows], self._kept[rows] - 1
@@ -67,41 +64,41 @@ class DraftedStates:
             convolution = last.where(has_moved & (last_drafts > 0), running)
             reads, sources = _blocks(tables, convolution, running + drafts, last, last + last_drafts).chunk(2)
         reads = reads.where(before > 0, -1)
-        writes = tables.new_full((3, len(tables), inputs.num_tokens), -1)
-        checkpoints = tables.new_full((len(tables), 2 * count), -1)
-        for nth, layer in enumerate(self._layers if inputs.has_prefill else ()):
-            inner = mark_inner_checkpoints(writes[2, nth], inputs.query_start_loc, metadata[layer])
-            if inner is not None:
-                checkpoints[nth, count : count + len(inner)] = inner
-        self._step = _Step(inputs, before, running, tables, writes, checkpoints)
+        self._step = _Step(inputs, before, running, tables, metadata)
         return tuple(
-            StateAccess(reads[place], None, writes[place])
-            if sources is None
-            else StateAccess(
-                reads[place], sources[place], writes[place], checkpoints[place[1]], writes[2, place[1]]
-            )
+            StateAccess(reads[place], None if sources is None else sources[place], None)
             for place in self._parts
         )
 
-    def commit(self) -> None:
+    def commit(self) -> tuple[StateAccess, ...]:
         """Once the runner has counted the tokens that each request keeps, and copied states at the ends of blocks."""
         assert self._step is not None
-        (inputs, before, running, tables, writes, checkpoints), self._step = self._step, None
+        (inputs, before, running, tables, metadata), self._step = self._step, None
         rows, count, size = inputs.idx_mapping, inputs.num_reqs, self._block_size
         starts, drafts = inputs.query_start_loc[: count + 1], self._kept[rows] - 1
         firsts, lasts = starts[:-1], starts[1:] - 1
         certain = lasts + 1 - inputs.cu_num_logits[: count + 1].diff()  # its last token that is no draft
         tokens, after = certain + drafts, self._lengths[rows]
         whole = after // size
-        convolution, temporal, full = _blocks(tables, running, running + drafts, whole - 1)
-        if self._moves is not None:
-            boundary = firsts + whole * size - before - 1
-            # A state that ends the running block is moved to its start, and `_kept` is 1 again.
-            is_in_place = whole == running + 1
-            tokens = boundary.where(is_in_place, tokens)
-            is_copied = (boundary >= certain) & ~is_in_place
-            index = boundary.clamp(firsts, lasts).long().expand_as(full)
-            writes[2].scatter_reduce_(1, index, full.where(is_copied, -1), "amax")
-            may_be_cached = (after % self._hash_block_size == 0) & (drafts == 0)
-            checkpoints[:, :count] = full.where(is_copied, convolution.where(may_be_cached, -1))
-        writes[:2].index_copy_(2, tokens.clamp(firsts, lasts).long(), torch.stack([convolution, temporal]))
+        blocks = _blocks(tables, running, running + drafts, whole - 1)
+        live, full = blocks[:2], blocks[2]
+        # The live convolution states, the live temporal ones, and checkpoints elsewhere.
+        writes = tables.new_full((3, len(tables), inputs.num_tokens), -1)
+        if self._moves is None:
+            writes[:2].index_copy_(2, tokens.clamp(firsts, lasts).long(), live)
+            return tuple(StateAccess(live[place], None, writes[place]) for place in self._parts)
+        boundary = firsts + whole * size - before - 1
+        # A state that ends the running block is moved to its start, and `_kept` is 1 again.
+        is_in_place = whole == running + 1
+        is_copied = (boundary >= certain) & ~is_in_place
+        writes[:2].index_copy_(2, boundary.where(is_in_place, tokens).clamp(firsts, lasts).long(), live)
+        writes[2].index_copy_(1, boundary.clamp(firsts, lasts).long(), full.where(is_copied, -1))
+        may_be_cached = (after % self._hash_block_size == 0) & (drafts == 0)
+        checkpoints = list(full.where(is_copied, live[0].where(may_be_cached, -1)))
+        for nth, layer in enumerate(self._layers if inputs.has_prefill else ()):
+            if (inner := mark_inner_checkpoints(writes[2, nth], firsts, metadata[layer])) is not None:
+                checkpoints[nth] = torch.cat([checkpoints[nth], inner])
+        return tuple(
+            StateAccess(live[part, nth], None, writes[part, nth], checkpoints[nth], writes[2, nth])
+            for part, nth in self._parts
+        )

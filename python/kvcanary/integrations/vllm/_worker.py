@@ -111,8 +111,6 @@ class WorkerGuard:
         self._numbers = caches.numbers
         self._landings: Landings | None = None
         self._open: Check | None = None
-        self._uncommitted: Check | None = None
-        """With DraftedStates, a check ends only after sampling."""
         self._unjoined: Check | None = None
         self._unreported: list[Check | Landing] = []
         self._hooks = Hooks()
@@ -185,10 +183,9 @@ class WorkerGuard:
 
     def _before_drafting(self, original: Original, *args: Any, **kwargs: Any) -> Any:
         """A drafter reuses the buffers that the step reads."""
-        self._fuse.run(self._join)
         result = original(*args, **kwargs)
-        if self._uncommitted is not None:
-            self._fuse.run(self._commit_states)
+        self._fuse.run(self._record_drafted_states)
+        self._fuse.run(self._join)
         return result
 
     def _sample(self, original: Original, *args: Any, **kwargs: Any) -> Any:
@@ -200,8 +197,7 @@ class WorkerGuard:
 
     def _shutdown(self, original: Original) -> None:
         """The Guards would keep the cache's memory alive."""
-        self._unjoined = self._uncommitted = self._logits.check = None
-        self._unreported = []
+        self._unjoined, self._logits.check, self._unreported = None, None, []
         self.rank.close()
         self._hooks.remove()
         original()
@@ -245,12 +241,9 @@ class WorkerGuard:
         if self.rank.states and self._open is not None:
             self._open.verify_states(self._state_tables.describe(self._inputs, self._metadata))
 
-    def _commit_states(self) -> None:
-        assert self._drafted is not None
-        assert self._uncommitted is not None
-        self._drafted.commit()
-        self._uncommitted.end().done()
-        self._uncommitted = None
+    def _record_drafted_states(self) -> None:
+        if self._drafted is not None and self._unjoined is not None:
+            self._unjoined.record_states(self._drafted.commit())
 
     def _after_step(self) -> None:
         if self._scheduled is None:
@@ -266,11 +259,7 @@ class WorkerGuard:
         if self._open is not None:
             if self.rank.weights:  # first, so that the step's verdict waits for it
                 self.rank.weights.end()
-            self._logits.check = self._open
-            if self._drafted is None:
-                self._unjoined = self._open.end()
-            else:
-                self._uncommitted = self._open
+            self._unjoined = self._logits.check = self._open.end()
             self._unreported.append(self._open)
         if self._landings is not None:
             self._unreported += self._landings.end(self._scheduled.scheduled_new_reqs)

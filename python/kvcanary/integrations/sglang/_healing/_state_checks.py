@@ -90,7 +90,7 @@ class StateChecks:
         assert batch.tokens is not None
         if inputs.forward_mode.is_target_verify():
             self._drafts = batch, live
-            return StateAccess(live, None, live.new_full(batch.tokens.shape, -1))
+            return StateAccess(live, None, None)
         firsts, lasts = batch.query_starts[:-1], batch.query_starts[1:] - 1
         writes = live.new_full((len(batch.tokens),), -1).index_copy_(0, lasts, live)
         if takes is None or not any(inputs.mamba_prefill_track_mask_cpu):
