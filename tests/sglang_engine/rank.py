@@ -32,7 +32,7 @@ def _buffers(scheduler, group):
 
 
 def _page(buffer, page):
-    if buffer.ndim == 2:  # a value for each slot, in longer pages
+    if (buffer.ndim, buffer.dtype) == (2, torch.float32):  # an indexer's scales, in its longer pages
         return buffer.unflatten(1, (-1, PAGE))[divmod(page, buffer.shape[1] // PAGE)]
     return buffer[page * PAGE : (page + 1) * PAGE]
 

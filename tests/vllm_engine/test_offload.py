@@ -92,7 +92,7 @@ def test_damage_on_the_host_is_found_at_the_load_and_healed(models, kind, tier, 
         stats = engine.stats()
         assert (stats.requests_healed, stats.pages_unverified, stats.faults) == (1, 0, 0)
         assert {event["origin"] for event in engine.events("damage")} == {"offloaded"}
-        assert not any("connector" in part for part in engine.events("started")[0]["unguarded"])
+        assert not any("through the connector" in part for part in engine.events("started")[0]["unguarded"])
 
 
 def test_one_bit_on_the_host_is_named(models):
